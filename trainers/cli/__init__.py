@@ -1,0 +1,40 @@
+"""The `stepkeeper` command.
+
+Each subcommand is a module of this package with a `main(args)`. Only the one that is asked for
+is imported, so those that need no TensorFlow start without it.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "train": "Train a bundled model, or resume its run",
+    "evaluate": "Evaluate a run's checkpoints, once or as they appear",
+    "predict": "Use a trained run on new input",
+    "benchmark": "Time a model in eager, graph and XLA mode",
+    "runs": "Tabulate runs: hyperparameters, last and best values",
+    "export": "Write every scalar point as CSV, JSON lines or Parquet",
+    "plot": "Draw curves into a PNG",
+    "checkpoints": "List, show, verify, compare or average checkpoints",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one subcommand and returns the exit status."""
+    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: stepkeeper COMMAND [--help] ...\n")
+        for command, summary in COMMANDS.items():
+            print(f"  {command:<13}{summary}")
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise ValueError(f"There is no command {name!r}; use one of {', '.join(COMMANDS)}.")
+        return importlib.import_module(f"{__name__}.{name}").main(args) or 0
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        if os.environ.get("STEPKEEPER_DEBUG"):
+            raise
+        print(f"stepkeeper: {error}", file=sys.stderr)
+        return 1

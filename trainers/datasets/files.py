@@ -1,0 +1,131 @@
+"""Finds, decompresses and decodes files, so that the format modules see only clean lines."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import logging
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+_log = logging.getLogger(__name__)
+
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_COMPRESSED = (".gz", ".bz2", ".xz")
+
+
+def fault(path: Path, cause: str, line: int | None = None) -> ValueError:
+    """Returns the error for a file's content, in the `path:line: cause` form of compilers."""
+    return ValueError(f"{path}: {cause}" if line is None else f"{path}:{line}: {cause}")
+
+
+def quote(text: str) -> str:
+    """Returns a piece of a file, fit to stand in a one-line message."""
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file, decompressed if its content is gzip, bzip2 or xz, whatever its name says."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path}: this is a folder; name one file in it.")
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: there is no such file; check the path.")
+    with path.open("rb") as file:
+        start = file.peek(10)
+        if start.startswith(b"PK\x03\x04"):
+            raise fault(path, "this is a zip archive or a workbook; unpack it, or save it as CSV.")
+        for magic, decompress in _DECOMPRESSORS.items():
+            if re.match(magic, start):
+                try:
+                    with decompress(file) as stream:
+                        yield stream
+                except EOFError:
+                    raise fault(path, "the compressed data is cut short; fetch it again.") from None
+                except (OSError, lzma.LZMAError, zlib.error) as error:
+                    cause = f"the compressed data is damaged ({error}); fetch it again."
+                    raise fault(path, cause) from None
+                return
+        yield file
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yields the number and the text of each line that is not blank, without its line end."""
+    with open_bytes(path) as stream:
+        buffered = io.BufferedReader(stream)  # type: ignore[type-var]
+        encoding = _encoding(buffered.peek(4))
+        warned = False
+        try:
+            with io.TextIOWrapper(buffered, encoding, errors="surrogateescape") as text:
+                for number, line in enumerate(text, 1):
+                    if "\0" in line:
+                        raise fault(path, "this is binary data; name a text file.", number)
+                    if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                        line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
+                        if not warned:
+                            _log.warning("%s:%d: not UTF-8, so read as Windows-1252.", path, number)
+                            warned = True
+                    # Files that were joined have byte-order marks inside, and DOS ends with Ctrl-Z.
+                    line = line.strip("\ufeff\x1a\n")
+                    if line and not line.isspace():
+                        yield number, line
+        except UnicodeError:
+            raise fault(path, f"this is not whole {encoding} text; save it as UTF-8.") from None
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "UTF-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "UTF-16"
+    if re.match(rb"[^\0]\0[^\0]\0", start):
+        return "UTF-16LE"
+    if re.match(rb"\0[^\0]\0[^\0]", start):
+        return "UTF-16BE"
+    return "UTF-8"
+
+
+def find(folder: Path, pattern: str, example: str, prefer: Sequence[str] = ()) -> Path:
+    """Returns the one file whose name holds `pattern`, in `folder` or up to two levels below it.
+
+    Args:
+        folder: Where to look. Unpacked archives often put their files in a folder of their own.
+        pattern: A regular expression, matched against lower-case names.
+        example: A name that would match, for the error.
+        prefer: Suffixes of formats that hold the same data, the best first. A file that is there
+            in several of them, or both plain and compressed, counts as one.
+    """
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder}: this is a file; name the folder that has {example}.")
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder}: there is no such folder; check the path.")
+    for depth in ("*", "*/*", "*/*/*"):
+        found = [
+            path
+            for path in sorted(folder.glob(depth))
+            if re.search(pattern, path.name.lower())
+            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+            and path.is_file()
+        ]
+        if len({_without(path, [*_COMPRESSED, *prefer]) for path in found}) > 1:
+            names = ", ".join(str(path.relative_to(folder)) for path in found)
+            raise fault(folder, f"several files could be {example} ({names}); keep one here.")
+        if found:
+            order = [suffix for suffix in prefer if any(suffix in p.suffixes for p in found)]
+            return next(path for path in found if not order or order[0] in path.suffixes)
+    raise FileNotFoundError(f"{folder}: {example} is missing; add it, or name another folder.")
+
+
+def _without(path: Path, suffixes: Sequence[str]) -> Path:
+    while path.suffix.lower() in suffixes:
+        path = path.with_suffix("")
+    return path

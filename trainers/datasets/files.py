@@ -95,11 +95,11 @@ def _encoding(start: bytes) -> str:
 
 
 def find(folder: Path, pattern: str, example: str, prefer: Sequence[str] = ()) -> Path:
-    """Returns the one file whose name holds `pattern`, in `folder` or up to two levels below it.
+    """Returns the one file whose name ends in `pattern`, in `folder` or up to two levels below it.
 
     Args:
         folder: Where to look. Unpacked archives often put their files in a folder of their own.
-        pattern: A regular expression, matched against lower-case names.
+        pattern: A regular expression, for the lower-case name less any `.gz`, `.bz2` or `.xz`.
         example: A name that would match, for the error.
         prefer: Suffixes of formats that hold the same data, the best first. A file that is there
             in several of them, or both plain and compressed, counts as one.
@@ -112,7 +112,7 @@ def find(folder: Path, pattern: str, example: str, prefer: Sequence[str] = ()) -
         found = [
             path
             for path in sorted(folder.glob(depth))
-            if re.search(pattern, path.name.lower())
+            if re.search(f"(?:{pattern})$", _without(path, _COMPRESSED).name.lower())
             and not any(part.startswith(".") for part in path.relative_to(folder).parts)
             and path.is_file()
         ]

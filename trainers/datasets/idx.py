@@ -59,7 +59,7 @@ def load(folder: Path | None = None) -> Images:
 def _split(
     folder: Path, name: str, pattern: str, size: tuple[int, ...] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    rest = r"([-_.]?idx\d?)?([-_.]?ubyte)?(\.(gz|bz2|xz|bin))*$"
+    rest = r"([-_.]?idx\d?)?([-_.]?ubyte)?(\.bin)?"
     images_path = files.find(folder, f"({pattern}).?images?{rest}", f"{name}-images-idx3-ubyte")
     labels_path = files.find(folder, f"({pattern}).?labels?{rest}", f"{name}-labels-idx1-ubyte")
     images, labels = read(images_path, rank=3), read(labels_path, rank=1)

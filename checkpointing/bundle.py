@@ -1,0 +1,157 @@
+"""Writes and reads tensors in TensorFlow's checkpoint format, with its own kernels.
+
+A bundle is PREFIX.index and one or more PREFIX.data-*. The index holds a CRC32C of each tensor,
+which TensorFlow checks as it reads.
+"""
+
+import contextlib
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from checkpointing.disk import sync
+from checkpointing.errors import CheckpointError, DamagedError
+
+SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+# Shards let the disk take one part while the next is being checksummed.
+_SHARD_BYTES = 64 << 20
+_THREADS = 4
+
+
+class Spec(NamedTuple):
+    """A stored tensor's shape and type."""
+
+    shape: tuple[int, ...]
+    dtype: tf.DType
+
+    @property
+    def nbytes(self) -> int:
+        """Its size; strings count as eight bytes each."""
+        return math.prod(self.shape) * (self.dtype.size or 8)
+
+
+def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
+    """Writes a bundle. Its data files are synced; the index is the caller's to sync."""
+    named = {key + SUFFIX: tensor for key, tensor in tensors.items()}
+    with tf.device("CPU:0"):
+        named[OBJECT_GRAPH] = tf.constant(graph)
+    shards = _shards({name: Spec(t.shape, t.dtype).nbytes for name, t in named.items()})
+
+    def write_shard(path: str, names: list[str]) -> None:
+        with tf.device("CPU:0"):
+            tf.raw_ops.SaveV2(
+                prefix=path,
+                tensor_names=names,
+                shape_and_slices=[""] * len(names),
+                tensors=[named[name] for name in names],
+            )
+        sync(Path(f"{path}.data-00000-of-00001"))
+
+    with _literal(prefix) as path:
+        if len(shards) == 1:
+            return write_shard(path, shards[0])
+        paths = [f"{path}.shard-{number}" for number in range(len(shards))]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(write_shard, paths, shards))
+        with tf.device("CPU:0"):
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=paths, destination_prefix=path, delete_old_dirs=False
+            )
+
+
+class Reader:
+    """One bundle, ours or stock. Keys are its tensors' names without `SUFFIX`.
+
+    Attributes:
+        specs: each tensor's shape and type, by key.
+    """
+
+    def __init__(self, prefix: Path, where: str) -> None:
+        self._prefix = prefix
+        self._where = where
+        with self._reading() as path:
+            reader = tf.train.load_checkpoint(path)
+            shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        self._names = {name.removesuffix(SUFFIX): name for name in sorted(shapes)}
+        self._specs = {
+            key: Spec(tuple(shapes[name]), dtypes[name]) for key, name in self._names.items()
+        }
+        self.specs = {key: spec for key, spec in self._specs.items() if key != OBJECT_GRAPH}
+
+    def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, tf.Tensor]:
+        """Reads `keys`. With `verify_rest`, the other tensors are checked too, and dropped."""
+        wanted = set(keys)
+        sizes = {k: spec.nbytes for k, spec in self._specs.items() if verify_rest or k in wanted}
+        tensors = {}
+
+        def read_shard(shard: list[str]) -> None:
+            with tf.device("CPU:0"):
+                found = tf.raw_ops.RestoreV2(
+                    prefix=path,
+                    tensor_names=[self._names[key] for key in shard],
+                    shape_and_slices=[""] * len(shard),
+                    dtypes=[self._specs[key].dtype for key in shard],
+                )
+            tensors.update({k: t for k, t in zip(shard, found, strict=True) if k in wanted})
+
+        with self._reading() as path, ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(read_shard, _shards(sizes)))
+        return tensors
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[str]:
+        """Tells damage, after which an older checkpoint is tried, from other failures."""
+        errors = tf.errors
+        try:
+            with _literal(self._prefix) as path:
+                yield path
+        except (errors.DataLossError, errors.OutOfRangeError, errors.NotFoundError) as error:
+            raise DamagedError(f"{self._where} is damaged: {describe(error)}") from error
+        except errors.OpError as error:
+            raise CheckpointError(f"{self._where} cannot be read: {describe(error)}") from error
+
+
+def describe(error: BaseException) -> str:
+    """An error's text, without the names of TensorFlow's kernels around it."""
+    if isinstance(error, tf.errors.OpError):
+        return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message, flags=re.DOTALL).strip()
+    return str(error) or type(error).__name__
+
+
+def _shards(sizes: Mapping[str, int]) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if room <= 0:
+            shards.append([])
+            room = _SHARD_BYTES
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+@contextlib.contextmanager
+def _literal(prefix: Path) -> Iterator[str]:
+    """A name for `prefix` that TensorFlow cannot take for a pattern, as it does `run[1]`."""
+    if re.fullmatch(r"[\w ./:=,+@~-]*", prefix.as_posix(), re.ASCII):
+        yield str(prefix)
+        return
+    with tempfile.TemporaryDirectory() as plain:
+        folder = Path(plain, "folder")
+        folder.symlink_to(prefix.parent.absolute(), target_is_directory=True)
+        if not re.search(r"[][*?\\]", prefix.name):
+            yield str(folder / prefix.name)
+            return
+        for name in os.listdir(folder):  # a stock checkpoint with an odd name of its own
+            if name.startswith(prefix.name + "."):
+                Path(plain, "bundle" + name.removeprefix(prefix.name)).symlink_to(folder / name)
+        yield str(Path(plain, "bundle"))

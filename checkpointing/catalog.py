@@ -1,0 +1,122 @@
+"""Reads a store's checkpoints. Needs no lock and no write access."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from checkpointing import bundle, manifest
+from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.keep import rank
+from checkpointing.manifest import Manifest
+from checkpointing.stores.base import POINTER, Store, folder_name
+
+Step = int | Literal["best"] | None
+
+
+def read_manifest(store: Store, step: int) -> Manifest:
+    where = f"Checkpoint {step} in {store}"
+    with _missing_is_damage(where):
+        found = Manifest.parse(store.read(f"{folder_name(step)}/{manifest.NAME}"), where)
+    if found.step != step:
+        raise CheckpointError(
+            f"{where} was saved at step {found.step}. Name its folder {folder_name(found.step)}."
+        )
+    return found
+
+
+def open_bundle(store: Store, folder: str, found: Manifest) -> bundle.Reader:
+    """The tensors in `folder`, once their files have been checked against the manifest."""
+    where = f"Checkpoint {found.step} in {store}"
+    with _missing_is_damage(where):
+        local = store.fetch(folder, found.files)
+        found.check_files(local, where)
+    return bundle.Reader(local / manifest.BUNDLE, where)
+
+
+def manifests(store: Store) -> dict[int, Manifest]:
+    """The manifest of each checkpoint, by step, but for those that are damaged or just pruned."""
+    found = {}
+    for step in store.steps():
+        with contextlib.suppress(DamagedError):
+            found[step] = read_manifest(store, step)
+    return found
+
+
+def best_step(store: Store, ranking: dict[str, str] | None = None) -> int | None:
+    """The best step by `ranking`, or else by the rule that the saver last recorded."""
+    saved = manifests(store)
+    recorded = (found.ranking for found in reversed(saved.values()) if found.ranking)
+    ranking = ranking or next(recorded, None)
+    if not ranking:
+        return None
+    metrics = {step: found.metrics for step, found in saved.items()}
+    return next(iter(rank(metrics, ranking["metric"], ranking["mode"])), None)
+
+
+def choose(store: Store, step: Step, ranking: dict[str, str] | None = None) -> int:
+    """The existing step that a number, "best" or None (the latest) stands for."""
+    steps = store.steps()
+    if not steps:
+        require_unused(store)
+        raise CheckpointError(f"There is no checkpoint in {store}.")
+    if step is None:
+        return steps[-1]
+    if step == "best":
+        if (best := best_step(store, ranking)) is None:
+            raise CheckpointError(
+                f"No checkpoint in {store} is ranked, so none is the best. Name a step, or save "
+                "with metrics and Keep(best=1, metric=...)."
+            )
+        return best
+    if step not in steps:
+        listed = ", ".join(map(str, steps[-20:]))
+        raise CheckpointError(
+            f"There is no checkpoint {step!r} in {store}. Use 'best' or one of its steps: "
+            f"{'..., ' * (len(steps) > 20)}{listed}."
+        )
+    return int(step)
+
+
+def stock_prefixes(store: Store) -> list[str]:
+    """The checkpoints that TensorFlow itself has written at the top of `store`."""
+    names = store.names()
+    data = {name.rpartition(".data-")[0] for name in names}
+    prefixes = [name.removesuffix(".index") for name in names if name.endswith(".index")]
+    return sorted(
+        (prefix for prefix in prefixes if prefix in data),
+        key=lambda prefix: ([int(number) for number in re.findall(r"[0-9]+", prefix)], prefix),
+    )
+
+
+def refuse_stock(store: Store) -> None:
+    if stock := stock_prefixes(store):
+        raise CheckpointError(
+            f"{store} holds TensorFlow's own checkpoints, such as {stock[-1]}. Load one with "
+            f"warm_start(state, {str(store)!r}), and save into another folder."
+        )
+
+
+def require_unused(store: Store) -> None:
+    """Raises if a store without checkpoints shows that something was saved there."""
+    refuse_stock(store)
+    names = store.names()
+    if manifest.NAME in names:
+        raise CheckpointError(f"{store} is a single checkpoint. Give the folder around it.")
+    traces = [name for name in names if re.match(r"step-[0-9]+\.(damaged|abandoned)", name)]
+    if POINTER in names and store.read(POINTER).startswith(b"model_checkpoint_path"):
+        traces.append(POINTER)
+    if traces and not store.steps():  # a saver may have made its first commit just now
+        raise CheckpointError(
+            f"{store} has no checkpoint, but {traces[0]!r} shows that it once had. Bring the "
+            "checkpoints back, or remove that to start afresh."
+        )
+
+
+@contextlib.contextmanager
+def _missing_is_damage(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        name = str(error.filename or error).rpartition("/")[2]
+        raise DamagedError(f"{where} is damaged: a file is missing ({name}).") from error

@@ -1,0 +1,48 @@
+"""Keys: the paths, such as `model/head/kernel`, under which state is stored.
+
+A segment that starts with a dot is the format's own, so it cannot collide with a user's name.
+"""
+
+from collections.abc import Iterable, Mapping
+
+REPLICA = "/.replica/"  # KEY/.replica/1 is the second replica's copy of a variable
+ARRAYS = "/.state"  # KEY/.state/... are the arrays in an object's state_dict()
+
+
+def join(parent: str, name: object) -> str:
+    """The key of `parent`'s part `name`, which becomes exactly one segment."""
+    segment = str(name).replace("%", "%25").replace("/", "%2F")
+    if segment.startswith("."):
+        segment = "%2E" + segment[1:]
+    return f"{parent}/{segment or '%'}" if parent else segment or "%"
+
+
+def under(key: str, prefixes: Iterable[str]) -> bool:
+    """Whether `key` is one of `prefixes` or lies below one."""
+    return any(key == prefix or key.startswith(prefix + "/") for prefix in prefixes)
+
+
+def prefixes(given: str | Iterable[str]) -> list[str]:
+    """One prefix or several, as users write them."""
+    return [prefix.strip("/") for prefix in ([given] if isinstance(given, str) else given)]
+
+
+def resolve(key: str, aliases: Mapping[str, str]) -> str:
+    """The one key under which something that is reachable by several paths is stored."""
+    if not aliases:
+        return key
+    path = ""
+    for segment in key.split("/"):
+        path = f"{path}/{segment}" if path else segment
+        path = aliases.get(path, path)
+    return path
+
+
+def reachable(roots: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
+    """Prefixes that cover `roots` and whatever they share with other parts of the state."""
+    found = [resolve(root, aliases) for root in roots]
+    for root in found:  # grows while it is read
+        for alias, target in aliases.items():
+            if under(alias, [root]) and not under(target, found):
+                found.append(target)
+    return found

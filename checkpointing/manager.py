@@ -1,0 +1,274 @@
+"""CheckpointManager: saves a state in the background, and restores it."""
+
+import contextlib
+import operator
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self, SupportsFloat, SupportsIndex
+
+import tensorflow as tf
+
+from checkpointing import bundle, catalog, keys, object_graph
+from checkpointing.background import Job
+from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.inventory import Inventory, State
+from checkpointing.keep import Keep
+from checkpointing.manifest import Manifest
+from checkpointing.restore import Restoration
+from checkpointing.saver import Saver
+from checkpointing.state import Snapshot
+from checkpointing.stores import Location, open_store
+from checkpointing.stores.base import folder_name
+
+
+class CheckpointManager:
+    """Saves and restores `state` in a folder or under an fsspec URL.
+
+    Args:
+        directory: where the checkpoints lie. It is made and locked at once, unless `read_only`.
+        state: a dict of Keras layers, models, optimizers, metrics and seed generators; tf.Modules
+            and variables; random generators of TensorFlow, NumPy and Python; objects with
+            `state_dict` and `load_state_dict`; and lists and dicts of these. It is searched anew
+            at each save and restore.
+        keep: which checkpoints stay.
+        read_only: only restore, beside a saver or without write access.
+    """
+
+    def __init__(
+        self,
+        directory: Location,
+        state: State,
+        keep: Keep = Keep(),  # noqa: B008 (it is immutable)
+        read_only: bool = False,
+    ) -> None:
+        if not isinstance(keep, Keep):
+            raise TypeError(f"keep={keep!r}: give a Keep, such as Keep(last=3).")
+        Snapshot(state)  # refuses now what could not be saved later
+        self._state = state
+        self._store = open_store(directory)
+        self._ranking = {"metric": keep.metric, "mode": keep.mode} if keep.metric else None
+        self._job: Job | None = None
+        self._graph: tuple[object, bytes] = (None, b"")
+        self._closed = False
+        self._saver = None
+        if not read_only:
+            with _failing(f"Cannot save into {self._store}"):
+                self._saver = Saver(self._store, keep)
+            self._unlock = weakref.finalize(self, _unlock, self._saver, os.getpid())
+
+    @property
+    def steps(self) -> list[int]:
+        """The saved steps in ascending order. Waits for a save in flight."""
+        with self._reading():
+            return self._store.steps()
+
+    @property
+    def latest_step(self) -> int | None:
+        """The last of `steps`, or None."""
+        return max(self.steps, default=None)
+
+    @property
+    def best_step(self) -> int | None:
+        """The best step by `keep.metric`, or else by the saver's; None if no step is ranked."""
+        with self._reading():
+            return catalog.best_step(self._store, self._ranking)
+
+    def save(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
+        """Takes a snapshot and returns; a thread writes it. First waits for the save before it.
+
+        Args:
+            step: higher than any saved so far.
+            metrics: numbers to store with the checkpoint, by which `Keep` ranks it.
+        """
+        saver = self._owner("save")
+        if not tf.executing_eagerly():
+            raise CheckpointError("save() cannot be traced; call it outside the tf.function.")
+        step, scores = _as_step(step), _as_floats(metrics or {})
+        self.wait()
+        saver.check(step)
+        snapshot = Snapshot(self._state)
+        found = snapshot.inventory
+        manifest = Manifest(
+            step,
+            metrics=scores,
+            ranking=self._ranking,
+            aliases=found.aliases,
+            classes=found.classes,
+            optimizers=found.optimized(),
+            logs=sorted(found.logs),
+            objects=snapshot.documents,
+        )
+        logs = [found.objects[key] for key in manifest.logs]
+        graph = self._object_graph(found)
+
+        def write() -> None:
+            with _failing(f"Could not save step {step} in {self._store}", Exception):
+                saver.commit(manifest, snapshot.tensors(), graph, logs)
+            with _failing(f"Saved step {step}, but could not tidy {self._store}"):
+                saver.prune()
+
+        self._job = Job(write)
+
+    def restore(
+        self,
+        step: catalog.Step = None,
+        *,
+        only: str | Iterable[str] | None = None,
+        rollback: bool = False,
+    ) -> int | None:
+        """Restores a checkpoint, completely or not at all.
+
+        Args:
+            step: a number or "best". By default the newest checkpoint that is not damaged.
+            only: names in the state, or key prefixes. The rest is ignored on both sides.
+            rollback: continue the run from `step`. Later checkpoints are set aside, and writers
+                go back too. Without it, an older step leaves both alone.
+
+        Returns:
+            The restored step, or None if nothing was ever saved.
+        """
+        if rollback:
+            self._owner("roll back")
+        owner = None if self._closed else self._saver
+        selected = None if only is None else keys.prefixes(only)
+        with self._reading():
+            steps = self._store.steps()
+            if step is None and not steps:
+                catalog.require_unused(self._store)
+                if owner:
+                    self._reset_logs(selected)
+                return None
+            damage: dict[int, DamagedError] = {}
+            if step is None:
+                chosen, restoration = self._read_newest(selected, bool(owner), damage)
+            else:
+                chosen = catalog.choose(self._store, step, self._ranking)
+                resumes = bool(owner) and (rollback or step == steps[-1])
+                restoration = self._read(chosen, selected, with_logs=resumes)
+            restoration.apply()
+
+            aside = {later: "abandoned" for later in steps if rollback and later > chosen}
+            aside |= dict.fromkeys(damage, "damaged")
+            names = owner.set_aside(aside) if owner and aside else {}
+        for bad, error in damage.items():
+            moved = f" It was set aside as {names[bad]}." if names else ""
+            warnings.warn(f"{error}{moved} Restored step {chosen} instead.", stacklevel=2)
+        return chosen
+
+    def wait(self) -> None:
+        """Returns once the last save is durable, or raises its error."""
+        if self._job:
+            self._job.result()
+
+    def close(self) -> None:
+        """Waits for the last save and unlocks the folder. Restoring still works afterwards."""
+        if self._job:
+            self._job.join()  # if this is interrupted, the save still needs its lock
+        self._closed = True
+        if self._saver:
+            self._unlock()
+        self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _owner(self, action: str) -> Saver:
+        if self._saver is None or self._closed:
+            why = "closed" if self._saver else "read-only"
+            raise CheckpointError(f"Cannot {action}: this manager of {self._store} is {why}.")
+        return self._saver
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        if self._job:
+            self._job.join()
+        return _failing(f"Cannot read {self._store}")
+
+    def _read(self, step: int, only: list[str] | None, with_logs: bool) -> Restoration:
+        try:
+            manifest = catalog.read_manifest(self._store, step)
+            reader = catalog.open_bundle(self._store, folder_name(step), manifest)
+            where = f"Checkpoint {step} in {self._store}"
+            return Restoration(
+                self._state, manifest, reader, only=only, with_logs=with_logs, where=where
+            )
+        except DamagedError:
+            if step in self._store.steps():
+                raise
+            raise _PrunedError(
+                f"Checkpoint {step} in {self._store} was pruned while it was being read."
+            ) from None
+
+    def _read_newest(
+        self, only: list[str] | None, with_logs: bool, damage: dict[int, DamagedError]
+    ) -> tuple[int, Restoration]:
+        """Reads the newest sound checkpoint, and notes the `damage` of those after it."""
+        # The listing is renewed each time, as a saver elsewhere may be pruning.
+        while untried := [step for step in self._store.steps() if step not in damage]:
+            try:
+                return untried[-1], self._read(untried[-1], only, with_logs)
+            except DamagedError as error:
+                damage[untried[-1]] = DamagedError(str(error))  # without frames and their tensors
+            except _PrunedError:
+                continue
+        raise DamagedError(
+            f"No checkpoint in {self._store} can be restored.\n"
+            + "".join(f"  {error}\n" for error in damage.values())
+            + "Bring back a copy, or move the folder away to start afresh."
+        )
+
+    def _reset_logs(self, only: list[str] | None) -> None:
+        """Has each log hide what an attempt that never saved has written."""
+        found = Inventory(self._state)
+        for key in sorted(found.logs):
+            if only is None or keys.under(key, keys.reachable(only, found.aliases)):
+                found.objects[key].load_state_dict({})
+
+    def _object_graph(self, found: Inventory) -> bytes:
+        layout = (list(found.variables), found.aliases)
+        if layout != self._graph[0]:
+            self._graph = (layout, object_graph.serialize(self._state, found))
+        return self._graph[1]
+
+
+class _PrunedError(CheckpointError):
+    pass
+
+
+@contextlib.contextmanager
+def _failing(what: str, kind: type[Exception] = OSError) -> Iterator[None]:
+    """Turns errors of this `kind` into CheckpointErrors that start with `what`."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except kind as error:
+        raise CheckpointError(f"{what}: {bundle.describe(error)}") from error
+
+
+def _unlock(saver: Saver, pid: int) -> None:
+    if os.getpid() == pid:  # a fork must not unlock its parent's folder
+        saver.close()
+
+
+def _as_step(step: Any) -> int:
+    try:
+        number = operator.index(step.numpy() if hasattr(step, "numpy") else step)
+    except TypeError:
+        raise TypeError(f"step={step!r}: give a whole number.") from None
+    if number < 0:
+        raise ValueError(f"step={number}: steps start at 0.")
+    return number
+
+
+def _as_floats(metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in metrics.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise TypeError(
+            f"metrics={metrics!r}: give a dict of single numbers, such as {{'loss': 0.3}}."
+        ) from None

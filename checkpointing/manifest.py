@@ -1,0 +1,98 @@
+"""`manifest.json`: all that a checkpoint holds besides its tensors."""
+
+import dataclasses
+import json
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+
+from checkpointing.errors import CheckpointError, DamagedError
+
+FORMAT = 1
+NAME = "manifest.json"
+BUNDLE = "state"
+INDEX = f"{BUNDLE}.index"
+
+
+@dataclass
+class Manifest:
+    """docs/checkpoints.md describes each field."""
+
+    step: int
+    time: float = field(default_factory=time.time)
+    metrics: dict[str, float] = field(default_factory=dict)
+    ranking: dict[str, str] | None = None
+    files: dict[str, int] = field(default_factory=dict)
+    index_checksum: str = ""
+    aliases: dict[str, str] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+    optimizers: dict[str, list[str | None]] = field(default_factory=dict)
+    logs: list[str] = field(default_factory=list)
+    objects: dict[str, Any] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        """Records the bundle that lies in `folder`, and writes the manifest beside it."""
+        self.files = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+        self.index_checksum = _checksum((folder / INDEX).read_bytes())
+        (folder / NAME).write_bytes(self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        """JSON with one field a line. The first is a checksum of the lines after it."""
+        metrics = {name: repr(value) for name, value in self.metrics.items()}  # JSON has no NaN
+        fields = {"format": FORMAT, **vars(self), "metrics": metrics}
+        lines = [f' "{name}": {json.dumps(value)}' for name, value in fields.items()]
+        body = (",\n".join(lines) + "}\n").encode()
+        return _first_line(body) + b"\n" + body
+
+    @classmethod
+    def parse(cls, data: bytes, where: str) -> "Manifest":
+        """Reads a manifest. `where` names its checkpoint in errors."""
+        try:
+            fields = json.loads(data)
+            version = fields["format"]
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise DamagedError(f"{where} is damaged: {NAME} is cut or is no manifest.") from None
+        # This comes first, since a later format may be checksummed in another way.
+        if isinstance(version, int) and version > FORMAT:
+            raise CheckpointError(
+                f"{where} has format {version}, and this Stepkeeper reads up to format {FORMAT}. "
+                "Upgrade Stepkeeper."
+            )
+        first, _, body = data.partition(b"\n")
+        if first != _first_line(body):
+            raise DamagedError(f"{where} is damaged: {NAME} does not match its checksum.")
+        manifest = cls(**{f.name: fields[f.name] for f in dataclasses.fields(cls)})
+        manifest.metrics = {name: float(value) for name, value in manifest.metrics.items()}
+        for name in manifest.files:
+            if not is_ours(name):
+                raise CheckpointError(
+                    f"{where} is refused: its manifest names {name!r}, which is outside the "
+                    "checkpoint. Stepkeeper did not write it; move it away."
+                )
+        return manifest
+
+    def check_files(self, folder: Path, where: str) -> None:
+        """Checks the sizes and the index, which in turn vouches for each tensor."""
+        for name, size in self.files.items():
+            found = (folder / name).stat().st_size
+            if found != size:
+                raise DamagedError(f"{where} is damaged: {name} has {found} bytes, not {size}.")
+        if _checksum((folder / INDEX).read_bytes()) != self.index_checksum:
+            raise DamagedError(f"{where} is damaged: {INDEX} does not match its checksum.")
+
+
+def is_ours(name: str) -> bool:
+    """Whether a save makes files of this name in a checkpoint's folder, if only for a moment."""
+    return name == NAME or bool(re.fullmatch(rf"{BUNDLE}\.(index|data-|shard-)[\w.-]*", name))
+
+
+def _checksum(data: bytes) -> str:
+    return f"{google_crc32c.value(data):08x}"
+
+
+def _first_line(body: bytes) -> bytes:
+    return f'{{"checksum": "{_checksum(body)}",'.encode()

@@ -1,0 +1,38 @@
+"""Every private name of TensorFlow and Keras that this package relies on."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.core.protobuf import trackable_object_graph_pb2
+
+TrackableObjectGraph = trackable_object_graph_pb2.TrackableObjectGraph
+
+# The base of tf.Module, tf.train.Checkpoint and loaded SavedModels.
+AutoTrackable = tf.__internal__.tracking.AutoTrackable
+
+# Attributes in which the libraries list an object's parts a second time, in an order of their own,
+# and the running means that `Model.fit` makes late and resets each epoch.
+BOOKKEEPING = frozenset(
+    {
+        "_compile_loss",
+        "_compile_metrics",
+        "_compiled_trainable_state",
+        "_functional",
+        "_layers",
+        "_loss_tracker",
+        "_metrics",
+        "_non_trainable_variables",
+        "_operations",
+        "_operations_by_depth",
+        "_seed_generators",
+        "_trainable_variables",
+        "_variables",
+    }
+)
+TRACKING_PREFIX = "_self_"
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
+    """The variables that an optimizer was built for, in the order of its slots."""
+    return optimizer._trainable_variables

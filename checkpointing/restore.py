@@ -1,0 +1,183 @@
+"""Puts one checkpoint into a live state: all of it, or nothing."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from checkpointing import bundle, keys, values
+from checkpointing.errors import MismatchError
+from checkpointing.inventory import Inventory, State, unwrap
+from checkpointing.manifest import Manifest
+from checkpointing.state import assign
+
+_LINES_SHOWN = 30
+
+
+class Restoration:
+    """A checkpoint that has been read and verified, and found to fit `state`.
+
+    Making one raises DamagedError or MismatchError, and changes no value. `apply` does that.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        manifest: Manifest,
+        reader: bundle.Reader,
+        *,
+        only: list[str] | None,
+        with_logs: bool,
+        where: str,
+    ) -> None:
+        self._manifest, self._specs = manifest, reader.specs
+        self._only, self._with_logs, self._where = only, with_logs, where
+        # Damage is looked for first and everywhere, so that every restore takes the same step.
+        self._tensors = reader.read(self._select(reader.specs, manifest.aliases), verify_rest=True)
+        self._live = Inventory(state)
+        if unbuilt := self._buildable_optimizers():
+            self._check(ignore=list(unbuilt))
+            for key, variables in unbuilt.items():
+                _build(self._live.parts[key], variables)
+            self._live = Inventory(state)
+        self._check(ignore=[])
+
+    def apply(self) -> None:
+        # Objects go first, since only they can still refuse.
+        with contextlib.ExitStack() as undo:
+            for key, saved in self._objects().items():
+                item = self._live.objects[key]
+                undo.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
+                try:
+                    item.load_state_dict(
+                        values.decode(self._manifest.objects[saved], self._tensors)
+                    )
+                except Exception as error:
+                    raise self._mismatch([f"{key}: load_state_dict raised {error!r}"]) from error
+            undo.pop_all()
+        for key, saved in self._variables().items():
+            assign(self._live.variables[key], replicas(saved, self._tensors))
+
+    def _select(self, found: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
+        if self._only is None:
+            return list(found)
+        roots = keys.reachable(self._only, aliases)
+        return [key for key in found if keys.under(key, roots)]
+
+    def _pair(self, live: Iterable[str]) -> dict[str, str]:
+        """For each selected live key, the key under which the checkpoint would have it."""
+        chosen = self._select(live, self._live.aliases)
+        return {key: keys.resolve(key, self._manifest.aliases) for key in chosen}
+
+    def _variables(self) -> dict[str, str]:
+        return self._pair(self._live.variables)
+
+    def _objects(self) -> dict[str, str]:
+        logs = self._live.logs
+        others = [key for key in self._live.objects if key not in logs]
+        return self._pair(others + sorted(logs) * self._with_logs)
+
+    def _buildable_optimizers(self) -> dict[str, list[Any]]:
+        """Optimizers that were built when saved and are not now, with the variables they had."""
+        found = {}
+        for key, saved in self._pair(self._live.unbuilt()).items():
+            if isinstance(self._live.parts[key], keras.Optimizer):
+                owners = self._manifest.optimizers.get(saved, [])
+                live = [keys.resolve(owner or "", self._live.aliases) for owner in owners]
+                if live and all(owner in self._live.variables for owner in live):
+                    found[key] = [self._live.parts[owner] for owner in live]
+        return found
+
+    def _check(self, ignore: list[str]) -> None:
+        manifest, live = self._manifest, self._live
+        variables, objects = self._variables(), self._objects()
+        saved_objects = [k for k in manifest.objects if self._with_logs or k not in manifest.logs]
+        unexpected = {
+            *self._select(filter(is_variable, self._specs), manifest.aliases),
+        }.difference(variables.values())
+        unexpected |= set(self._select(saved_objects, manifest.aliases)) - set(objects.values())
+
+        problems = [
+            f"{key}: saved from a {manifest.classes[key]}, now a {name}"
+            for key in self._select(live.classes, live.aliases)
+            if manifest.classes.get(key, name := live.classes[key]) != name
+        ]
+        for key, saved in variables.items():
+            if saved not in self._specs:
+                problems.append(f"{key}: missing from the checkpoint")
+            elif problem := misfit(self._specs[saved], live.variables[key]):
+                problems.append(f"{key}: {problem}")
+        problems += [
+            f"{key}: missing from the checkpoint"
+            for key, saved in objects.items()
+            if saved not in manifest.objects
+        ]
+        extra = sorted(key for key in unexpected if not keys.under(key, ignore))
+        problems += [f"{key}: unexpected, saved but not in this state" for key in extra]
+        problems += [
+            f"{prefix}: named in `only`, but no part of this state"
+            for prefix in self._only or ()
+            if keys.resolve(prefix, live.aliases) not in live.parts
+            and not any(keys.under(key, [prefix]) for key in live.parts)
+        ]
+        if problems:
+            raise self._mismatch(problems, how_to_build(live, extra))
+
+    def _mismatch(self, problems: list[str], remedy: str | None = None) -> MismatchError:
+        remedy = remedy or "Use another folder, or warm_start(..., skip=[...]) to load the rest."
+        return mismatch(self._where, problems, remedy)
+
+
+def mismatch(where: str, problems: list[str], remedy: str) -> MismatchError:
+    lines = problems[:_LINES_SHOWN]
+    if len(problems) > _LINES_SHOWN:
+        lines.append(f"and {len(problems) - _LINES_SHOWN} more")
+    listing = "".join(f"  {line}\n" for line in lines)
+    return MismatchError(
+        f"{where} does not fit this state; nothing was restored.\n{listing}{remedy}"
+    )
+
+
+def misfit(spec: bundle.Spec, variable: tf.Variable) -> str | None:
+    """Why a stored tensor cannot be the value of `variable`, if it cannot."""
+    if variable.shape != spec.shape and not variable.shape.is_compatible_with(spec.shape):
+        return f"saved {spec.shape}, now {variable.shape}"
+    if spec.dtype != variable.dtype:
+        return f"saved as {spec.dtype.name}, now {variable.dtype.name}"
+    return None
+
+
+def how_to_build(live: Inventory, homeless: Iterable[str]) -> str | None:
+    """The remedy, if some of these saved keys belong to a part that is not built yet."""
+    homeless = list(homeless)
+    for key in live.unbuilt():
+        if any(keys.under(saved, [key]) for saved in homeless):
+            is_optimizer = isinstance(live.parts[key], keras.Optimizer)
+            how = "build(model.trainable_variables)" if is_optimizer else "build(input_shape)"
+            if not is_optimizer:
+                how += ", or call it on one batch,"
+            return f"{key!r} is not built yet. Call its {how} before restoring."
+    return None
+
+
+def is_variable(key: str) -> bool:
+    """False for further replicas' copies, and for the arrays of objects."""
+    return keys.REPLICA not in key and keys.ARRAYS + "/" not in key + "/"
+
+
+def replicas(key: str, tensors: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
+    """All stored copies of a variable."""
+    copies = [tensors[key]]
+    while (name := f"{key}{keys.REPLICA}{len(copies)}") in tensors:
+        copies.append(tensors[name])
+    return copies
+
+
+def _build(optimizer: keras.Optimizer, variables: list[Any]) -> None:
+    if not optimizer.built:  # a wrapper has built the optimizer inside it
+        strategy = getattr(unwrap(variables[0]), "distribute_strategy", None)
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            optimizer.build(variables)

@@ -1,6 +1,7 @@
 """Named colours, as `name,red,green,blue` or as a name and `#rrggbb`."""
 
 import dataclasses
+import math
 import re
 import zlib
 from pathlib import Path
@@ -90,8 +91,10 @@ def _columns(path: Path, header: list[str] | None, first: delimited.Row) -> list
     for roles in (["name", "red", "green", "blue"], ["name", "hex"]):
         if all(role in found for role in roles):
             return [found[role] for role in roles]
-    if len(first.cells) == 2:
-        return [1, 0] if first.cells[0].startswith("#") else [0, 1]
+    if len(first.cells) == 2 and first.cells[0].startswith("#"):
+        return [1, 0]
+    if len(first.cells) == 2 or (len(first.cells) > 2 and first.cells[1].startswith("#")):
+        return [0, 1]
     if len(first.cells) == 4 and header is None:
         return [3, 0, 1, 2] if all(map(table.is_number, first.cells[:3])) else [0, 1, 2, 3]
     cause = "cannot tell which column is which; head them name,red,green,blue or name,hex."
@@ -107,9 +110,12 @@ def _rgb(path: Path, row: delimited.Row, channels: list[int]) -> tuple[int, ...]
         return ImageColor.getrgb("#" + cells[0].removeprefix("#"))
     values = []
     for cell in cells:
-        whole = re.fullmatch(r"\+?(\d{1,3})([.,]00?)?", cell)
-        if not whole or int(whole[1]) > 255:
+        try:
+            value = float(cell.replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not (value.is_integer() and 0 <= value <= 255):
             cause = f"{files.quote(cell)} is not a channel; use a whole number from 0 to 255."
             raise files.fault(path, cause, row.line)
-        values.append(int(whole[1]))
+        values.append(int(value))
     return tuple(values)

@@ -3,6 +3,7 @@
 import collections
 import csv
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +11,14 @@ from pathlib import Path
 from trainers.datasets import files
 
 _DELIMITERS = "\t;|, "  # In a tie the first wins, since names and numbers contain the last ones.
-# A spreadsheet's #N/A or #DIV/0! and a colour's #ff8000 are values.
-_COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]|[0-9a-fA-F]{6}\b))\s*")
-_RULE = re.compile(r"[-=+|: \t]*(---|===)[-=+|: \t]*|sep=.")
+_RULE = re.compile(r"[-=+|: \t]*(---|===)[-=+|: \t]*|sep=.|```\w*")
 _MISSING = re.compile(r"|[-?.]|#?n/?a|nan|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """The cells of one line, and that line's number in the file."""
+
     line: int
     cells: list[str]
 
@@ -29,11 +30,11 @@ def read(path: Path, is_value: Callable[[str], object]) -> tuple[list[str] | Non
     comments, rules, titles above the table, and repeats of the header.
     """
     lines = [(number, text) for number, text in files.lines(path) if not _RULE.fullmatch(text)]
-    comments = {number: text[m.end() :] for number, text in lines if (m := _COMMENT.match(text))}
+    comments = {number: text for number, text in lines if _is_comment(text, is_value)}
     lines = [(number, text) for number, text in lines if number not in comments]
     sample = [text for _, text in lines[:: len(lines) // 100 + 1]]
     delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample, delimiter, is_value))
-    rows = [Row(number, cells) for number, text in lines if (cells := _split(text, delimiter))]
+    rows = [Row(number, cells) for number, text in lines if (cells := split(text, delimiter))]
 
     widths = collections.Counter(len(row.cells) for row in rows if any(map(is_value, row.cells)))
     if not widths:
@@ -42,7 +43,7 @@ def read(path: Path, is_value: Callable[[str], object]) -> tuple[list[str] | Non
     claim = _take_counts(rows, width, is_value)
     header, rows = _take_header(path, rows, width, delimiter, is_value)
     if header is None and rows[0].line - 1 in comments:  # As `numpy.savetxt` writes its header.
-        names = _split(comments[rows[0].line - 1], delimiter)
+        names = split(comments[rows[0].line - 1].lstrip("#/ "), delimiter)
         if len(names) == width > 1 and not any(map(is_value, names)):
             header = names
 
@@ -55,7 +56,8 @@ def read(path: Path, is_value: Callable[[str], object]) -> tuple[list[str] | Non
             raise files.fault(
                 path,
                 f"expected {width} values and found {len(row.cells)} in "
-                f"{quote_row(row)}; mend the line, or start it with # to leave it out.",
+                f"{files.quote(delimiter.join(row.cells))}; "
+                "mend the line, or start it with # to leave it out.",
                 row.line,
             )
     if claim and int(claim.cells[0]) != len(rows):
@@ -64,11 +66,13 @@ def read(path: Path, is_value: Callable[[str], object]) -> tuple[list[str] | Non
     return _drop_row_numbers(header, rows)
 
 
-def quote_row(row: Row) -> str:
-    return files.quote(" ".join(row.cells))
+def _is_comment(text: str, is_value: Callable[[str], object]) -> bool:
+    # A spreadsheet's #N/A and a colour's #ff8000 start rows of data.
+    start = re.match(r"\s*((#|//)[^\s,;|]*)", text)
+    return bool(start and not is_value(start[1]) and not _MISSING.fullmatch(start[1]))
 
 
-def _split(text: str, delimiter: str) -> list[str]:
+def split(text: str, delimiter: str) -> list[str]:
     """Returns a line's cells, without the empty ones that spreadsheets leave at its end."""
     if delimiter == " ":
         text = text.replace("\t", " ").strip()
@@ -84,7 +88,7 @@ def _split(text: str, delimiter: str) -> list[str]:
 
 def _fit(sample: list[str], delimiter: str, is_value: Callable[[str], object]) -> float:
     """Returns how much of the text becomes values when it is cut at `delimiter`."""
-    rows = [_split(text, delimiter) for text in sample]
+    rows = [split(text, delimiter) for text in sample]
     shares = [
         sum(bool(is_value(cell) or _MISSING.fullmatch(cell)) for cell in cells) / len(cells)
         for cells in rows
@@ -98,19 +102,16 @@ def _fit(sample: list[str], delimiter: str, is_value: Callable[[str], object]) -
 
 def _take_counts(rows: list[Row], width: int, is_value: Callable[[str], object]) -> Row | None:
     """Removes and returns the `rows,features` with which scikit-learn's files begin."""
-    for index, row in enumerate(rows):
-        counts, names = row.cells[:2], row.cells[2:]
-        if len(row.cells) == width and all(map(is_value, row.cells)):
-            break
-        if (
-            len(row.cells) != width
-            and len(names) in (0, width)
-            and not any(map(is_value, names))
-            and counts[0].isdecimal()
-            and counts[1:] == [str(width - 1)]
-        ):
-            rows[index : index + 1] = [Row(row.line, names)] if names else []
+    for index, (row, below) in enumerate(itertools.pairwise(rows)):
+        if not any(map(is_value, row.cells)):
+            continue
+        names = row.cells[2:] or below.cells
+        counts = row.cells[0].isdecimal() and row.cells[1:2] == [str(width - 1)]
+        # Without names after them, two small numbers are a row of data.
+        if counts and len(row.cells) != width == len(names) and not any(map(is_value, names)):
+            rows[index : index + 1] = [Row(row.line, names)] if row.cells[2:] else []
             return row
+        break
     return None
 
 
@@ -123,19 +124,32 @@ def _take_header(
         missing = sum(bool(_MISSING.fullmatch(cell)) for cell in row.cells)
         if len(row.cells) == width and not values and missing < width:
             return row.cells, rows[index + 1 :]
-        if len(row.cells) == width or (values and values + missing == len(row.cells)):
-            above = rows[index - 1] if index else None
-            if above is None or len(above.cells) == 1 or delimiter == " ":
+        if len(row.cells) == width or (values and 2 * (values + missing) > len(row.cells)):
+            if _is_default_header(row, rows[index + 1 :]):
+                return row.cells, rows[index + 1 :]
+            if index == 0 or delimiter == " ":
                 return None, rows[index:]
-            if len(above.cells) == width - 1 and _numbered(rows[index:]):  # As R writes it.
+            above = rows[index - 1]
+            # One cell is a title, unless it could head one column of numbers such as 1,5.
+            one_column = delimiter == "," and re.fullmatch(r"-?\d+,\d+", ",".join(row.cells))
+            if len(above.cells) == 1 and not one_column:
+                return None, rows[index:]
+            if 1 < len(above.cells) == width - 1 and _numbered(rows[index:]):  # As R writes it.
                 return ["", *above.cells], rows[index:]
             raise files.fault(
                 path,
-                f"the header has {len(above.cells)} names and line {row.line} has "
+                f"this header is {len(above.cells)} wide and line {row.line} has "
                 f"{len(row.cells)} values; mend one of them, or start a title with #.",
                 above.line,
             )
     return None, rows
+
+
+def _is_default_header(row: Row, rest: list[Row]) -> bool:
+    """Whether `row` is the 0,1,2 that pandas writes above an array of floats."""
+    # A mere 0,1 is as likely to be the first point of a curve.
+    counting = len(row.cells) > 2 and row.cells == list(map(str, range(len(row.cells))))
+    return counting and bool(rest) and not any(c.isdecimal() for r in rest for c in r.cells)
 
 
 def _numbered(rows: list[Row]) -> bool:

@@ -29,7 +29,7 @@ def read(path: Path, size: tuple[int, int] | None = None) -> np.ndarray:
         raise files.fault(path, "its pixels fit neither 16 bits nor 0 to 1; save it as PNG.")
     if size is not None and grey.shape != tuple(size):
         resized = Image.fromarray(grey).resize(size[::-1], Image.Resampling.BILINEAR)
-        grey = np.clip(resized, 0, 1)
+        grey = np.clip(np.asarray(resized), 0, 1)
     return grey
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainers.datasets import files, trees
+from trainers.datasets import delimited, files, trees
 from trainers.datasets.trees import REDUCE, SHIFT, Sentence
 
 __all__ = ["LABELS", "REDUCE", "SHIFT", "Pair", "Pairs", "Sentence", "load", "parse"]
@@ -66,8 +66,9 @@ def parse(sentence: str) -> Sentence:
 
 
 def _find(folder: Path, split: str) -> Path:
-    name = rf"(?<![a-z]){_SPLITS[split]}([-_]\w+)?\.(jsonl|txt|tsv)"
-    return files.find(folder, name, f"snli_1.0_{split}.jsonl", prefer=[".txt", ".tsv", ".jsonl"])
+    name = rf"(?<![a-z]){_SPLITS[split]}([-_]\w+)?\.(jsonl|txt|tsv|csv)"
+    formats = [".txt", ".jsonl", ".tsv", ".csv"]
+    return files.find(folder, name, f"snli_1.0_{split}.jsonl", prefer=formats)
 
 
 def _read(path: Path) -> tuple[list[Pair], int]:
@@ -95,10 +96,10 @@ def _read(path: Path) -> tuple[list[Pair], int]:
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Yields each pair's fields by their lower-case names, from either format."""
-    header = list(_FIELDS)  # The publisher's order, for a file without a header.
-    started = False
+    header: list[str] = []
+    delimiter, started = "\t", False
     for number, text in files.lines(path):
-        if text.lstrip().startswith(("#", "//")):
+        if text.lstrip().startswith(("#", "//", "```")):
             continue
         if text.lstrip().startswith("{"):
             try:
@@ -106,17 +107,26 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             except json.JSONDecodeError as error:
                 cause = f"this is not whole JSON ({error.msg}); mend it, or fetch the file again."
                 raise files.fault(path, cause, number) from None
+        elif re.search("gold.?label", text, re.IGNORECASE):
+            delimiter, started = max("\t,;|", key=text.count), True
+            header = [name.lower().replace(" ", "_") for name in _cells(text, delimiter)]
+            continue
         else:
-            # Not `csv`: the publisher's sentences have quotes that are never closed.
-            cells = [cell.strip().strip('"') for cell in text.split("\t")]
-            if _FIELDS[0] in (names := [cell.lower().replace(" ", "_") for cell in cells]):
-                header, started = names, True
-                continue
-            if not started and sum(map(bool, cells)) < len(_FIELDS) and "( " not in text:
-                continue  # A title.
-            record = dict(zip(header, cells, strict=False))
+            cells = _cells(text, delimiter)
+            if not any(cells) or (not started and "( " not in text and len(cells) < len(_FIELDS)):
+                continue  # An empty row, or a title.
+            if header and len(cells) > len(header):
+                cause = f"found {len(cells)} fields under a header of {len(header)}; mend the line."
+                raise files.fault(path, cause, number)
+            record = dict(zip(header or _FIELDS, cells, strict=False))
         started = True
         yield number, record
+
+
+def _cells(text: str, delimiter: str) -> list[str]:
+    if delimiter == "\t":  # Not by CSV's rules: the publisher's sentences leave quotes open.
+        return [cell.strip().strip('"') for cell in text.rstrip().split("\t")]
+    return delimited.split(text, delimiter)
 
 
 _KINDS = {"person": ("woman", "man", "child", "cook"), "animal": ("dog", "cat", "horse", "goat")}

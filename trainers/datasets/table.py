@@ -58,13 +58,18 @@ class Table:
 
 
 def read(path: Path) -> Table:
-    """Reads a table in which every cell is a number."""
+    """Reads a table of numbers. Columns with no digit in them are left out, as `source` says."""
     path = Path(path)
     header, rows = delimited.read(path, is_number)
-    columns = tuple(name or str(i) for i, name in enumerate(header or [""] * len(rows[0].cells)))
-    values = numbers(path, rows, columns)
-    source = f"{path} ({len(rows):,} rows, {len(columns)} columns)"
-    return Table(columns, values, header is not None, source)
+    names = [name or str(i) for i, name in enumerate(header or [""] * len(rows[0].cells))]
+    kept = [i for i in range(len(names)) if any(re.search(r"\d", row.cells[i]) for row in rows)]
+    rows = [delimited.Row(row.line, [row.cells[i] for i in kept]) for row in rows]
+    columns = tuple(names[i] for i in kept)
+
+    details = f"{len(rows):,} rows, {len(columns)} columns"
+    if text := [name for i, name in enumerate(names) if i not in kept]:
+        details += f"; left out for having no numbers: {', '.join(map(repr, text))}"
+    return Table(columns, _values(path, rows, columns), header is not None, f"{path} ({details})")
 
 
 def is_number(cell: str) -> bool:
@@ -72,7 +77,7 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
 
 
-def numbers(path: Path, rows: list[delimited.Row], columns: tuple[str, ...]) -> np.ndarray:
+def _values(path: Path, rows: list[delimited.Row], columns: tuple[str, ...]) -> np.ndarray:
     """Converts every cell, by the one decimal mark that the file uses."""
     mark = _decimal_mark(path, rows)
     values = np.empty((len(rows), len(columns)))
@@ -112,4 +117,4 @@ def _decimal_mark(path: Path, rows: list[delimited.Row]) -> str:
 
 
 def _fold(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    return re.sub(r"[\s_]", "", name.casefold())

@@ -8,7 +8,7 @@ SHIFT, REDUCE = 1, 2  # 0 is free for padding.
 
 _WORD = re.compile(
     r"\w+?(?=n't\b)|n't\b|(?<=\w)'(?:s|re|ve|ll|d|m)\b|can(?=not\b)"
-    r"|\d+(?:[.,:]\d+)+|\w+(?:[-/&]\w+)*|\.\.\.|--|\S"
+    r"|(?:[a-z]\.){2,}|\d+(?:[.,:]\d+)+|\w+(?:[-/&]\w+)*|\.\.\.|--|\S"
 )
 _ESCAPES = {"(": "-lrb-", ")": "-rrb-"}
 

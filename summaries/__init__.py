@@ -1,0 +1,16 @@
+"""Writes and reads TensorBoard's event files, without importing TensorFlow."""
+
+from summaries.index import DamageWarning
+from summaries.reader import Run, Series, read_events, read_run, read_runs, to_frame
+from summaries.writer import SummaryWriter
+
+__all__ = [
+    "DamageWarning",
+    "Run",
+    "Series",
+    "SummaryWriter",
+    "read_events",
+    "read_run",
+    "read_runs",
+    "to_frame",
+]

@@ -1,0 +1,53 @@
+"""Turns summaries into the records of an event file."""
+
+import functools
+import math
+import struct
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from summaries.records import frame
+
+_wall_time_then_step = struct.Struct("<BdB").pack
+_float32 = struct.Struct("<f").pack
+
+
+def record(step: int = 0, **fields: Any) -> bytes:
+    """Returns the record of an `Event` with these fields, dated now."""
+    return frame(Event(wall_time=time.time(), step=step, **fields).SerializeToString())
+
+
+def summary_record(values: Iterable[Summary.Value], step: int) -> bytes:
+    return record(step, summary={"value": values})
+
+
+def scalar_record(tag: str, value: float, step: int) -> bytes:
+    """Does what `summary_record` does for one `simple_value`, several times faster."""
+    try:
+        number = _float32(value)
+    except OverflowError:
+        number = _float32(math.copysign(math.inf, value))
+    start = _wall_time_then_step(0x09, time.time(), 0x10)
+    return frame(start + _varint(step) + _up_to_value(tag) + number)
+
+
+@functools.lru_cache(maxsize=16384)
+def _up_to_value(tag: str) -> bytes:
+    """Returns an event's `summary` field without its last four bytes, which hold the number."""
+    return Event(summary={"value": [{"tag": tag, "simple_value": 0}]}).SerializeToString()[:-4]
+
+
+def _varint(number: int) -> bytes:
+    if 0 <= number < 1 << 14:
+        return _SHORT[number]
+    number &= (1 << 64) - 1
+    return _CONTINUED[number & 0x3FFF] + _varint(number >> 14)
+
+
+# Fourteen bits at a time: as the end of a varint, and with more to follow.
+_SHORT = [bytes((n & 127 | 128, n >> 7) if n > 127 else (n,)) for n in range(1 << 14)]
+_CONTINUED = [bytes((n & 127 | 128, n >> 7 | 128)) for n in range(1 << 14)]

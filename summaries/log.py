@@ -1,0 +1,241 @@
+"""The queue between a writer and its files: order, timing, position, forks and exit."""
+
+import atexit
+import collections
+import math
+import os
+import sys
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from summaries.folders import Folder, LocalFolder
+from summaries.history import Position, Stream
+from summaries.sinks import FileSink, SegmentSink
+
+TICK_SECS = 1.0
+SEGMENT_BYTES = 8 << 20
+
+_logs: "weakref.WeakSet[EventLog]" = weakref.WeakSet()
+
+
+class _Batch(NamedTuple):
+    stream: Stream
+    offset: int
+    data: bytes
+
+
+class EventLog:
+    """Takes records from any thread and stores each once, in order.
+
+    On a disk the caller writes a full queue itself: that is cheaper than waking a thread, and
+    errors are raised where they belong. A timer writes what lingers, and does the uploads.
+    """
+
+    def __init__(self, folder: Folder, suffix: str, max_queue: int, flush_secs: float) -> None:
+        self.folder = folder
+        self.closed = False
+        self.abandoned = False  # set when nobody is left to close it
+        self.on_tick: Callable[[], None] | None = None
+        self._local = isinstance(folder, LocalFolder)
+        self._max_queue = max_queue if self._local else math.inf
+        self._flush_secs = flush_secs
+        self._own: set[str] = set()  # the streams that this log began
+        self._reset(Stream(suffix, Position(inherited=max(folder.event_files(), default=""))))
+        _logs.add(self)
+
+    def append(self, record: bytes) -> None:
+        with self._lock:
+            if self._attention:
+                self._prepare()
+            self._queue.append(record)
+        if len(self._queue) >= self._max_queue:
+            self.flush()
+        elif self._error:
+            error, self._error = self._error, None
+            raise error
+
+    def append_with(self, record: bytes, job: Callable[[Folder], None]) -> None:
+        """Appends a record, and a job that writes the files which go with it."""
+        with self._lock:
+            self._prepare()
+            self._queue.append(record)
+            self._seal()
+            self._backlog.append(job)
+        if self._local:
+            self.flush()
+
+    def position(self) -> Position:
+        with self._lock:
+            self._seal()
+            return self._armed or self._stream.start.plus(self._stream.name, self._size)
+
+    def arm(self, position: Position | None) -> None:
+        """Makes the next record hide all since `position`; None hides all but this log's own."""
+        with self._lock:
+            if position is None:
+                streams = self.position().streams
+                position = Position({name: streams[name] for name in self._own & set(streams)})
+            self._armed, self._attention = position, True
+
+    def flush(self) -> None:
+        """Hands everything to the operating system, or uploads it."""
+        with self._writing:
+            with self._lock:
+                self._seal()
+            for _ in range(len(self._backlog)):
+                if not self._local:
+                    self._merge()
+                if not self._backlog:
+                    break
+                item = self._backlog[0]
+                if isinstance(item, _Batch):
+                    self._sink.write(*item)
+                else:
+                    item(self.folder)
+                self._backlog.popleft()
+            self._error = None
+
+    def sync(self) -> None:
+        """Makes everything durable. Logging goes on meanwhile."""
+        with self._syncing:
+            with self._writing:
+                self.flush()
+                commit = self._sink.committer()
+            commit()
+
+    def close(self) -> None:
+        """Stores everything. If that fails, a later call tries again."""
+        with self._lock:
+            self.closed = self._attention = True
+        self._stop.set()
+        self.sync()
+        with self._writing:
+            self._sink.close()
+
+    def _reset(self, stream: Stream, armed: Position | None = None) -> None:
+        # `_lock` guards the queue and the position, and is never held during I/O.
+        self._lock, self._writing = threading.RLock(), threading.RLock()
+        self._syncing = threading.RLock()
+        folder = self.folder
+        self._sink = FileSink(folder) if isinstance(folder, LocalFolder) else SegmentSink(folder)
+        self._queue: list[bytes] = []
+        self._backlog: collections.deque[_Batch | Callable[[Folder], None]] = collections.deque()
+        self._armed = armed
+        self._attention = True  # whether `_prepare` has work to do
+        self._error: Exception | None = None
+        self._timer: threading.Thread | None = None
+        self._stop = threading.Event()
+        self._begin(stream)
+
+    def _begin(self, stream: Stream) -> None:
+        self._stream, self._size = stream, 0
+        self._own.add(stream.name)
+
+    def _prepare(self) -> None:
+        if self.closed:
+            raise ValueError(f"The writer of {self.folder} is closed; open a new SummaryWriter.")
+        if self._armed:
+            target, self._armed = self._armed, None
+            if target != self.position() or not self._size:
+                self._begin(Stream(self._stream.suffix, target, rewinds=True))
+                self._warn_of_rivals()
+        if not self._timer:
+            self._timer = threading.Thread(target=self._tick, name="summaries", daemon=True)
+            self._timer.start()
+            _watch_exit()
+        self._attention = False
+
+    def _warn_of_rivals(self) -> None:
+        def identity(log: EventLog) -> tuple[str, str]:
+            return str(log.folder), log._stream.suffix
+
+        others = (log for log in list(_logs) if not (log is self or log.closed or log.abandoned))
+        if identity(self) in map(identity, others):
+            warnings.warn(
+                f"Another open writer on {self.folder} has the same filename_suffix, so this "
+                "restart hides its events too. Close it, or give each writer its own suffix.",
+                stacklevel=2,
+            )
+
+    def _seal(self) -> None:
+        """Moves the queue to the backlog, where each byte has its place in the stream."""
+        if self._queue:
+            data = b"".join(self._queue)
+            batch = _Batch(self._stream, self._size, data)
+            self._queue, self._size = [], self._size + len(data)
+            self._backlog.append(batch)
+
+    def _merge(self) -> None:
+        """Joins the first batches of the backlog, so that they make one segment."""
+        with self._lock:
+            batches: list[_Batch] = []
+            for item in self._backlog:
+                if not isinstance(item, _Batch) or (batches and item[0] is not batches[0].stream):
+                    break
+                batches.append(item)
+            if len(batches) > 1:
+                merged = batches[0]._replace(data=b"".join(batch.data for batch in batches))
+                self._backlog = collections.deque([merged, *list(self._backlog)[len(batches) :]])
+
+    def _tick(self) -> None:
+        synced, synced_size = time.monotonic(), 0
+        while not self._stop.wait(min(TICK_SECS, max(self._flush_secs, 0.01))):
+            try:
+                if self.on_tick:
+                    self.on_tick()
+                self.position()
+                full = not self._local and self._size - synced_size >= SEGMENT_BYTES
+                if self.abandoned:
+                    self.close()
+                elif full or time.monotonic() - synced >= self._flush_secs:
+                    synced, synced_size = time.monotonic(), self._size
+                    self.sync()
+                elif self._local:
+                    self.flush()
+            except Exception as error:
+                self._error = error
+
+
+def _after_fork() -> None:
+    """Leaves what is queued to the parent. The child writes through, as it may skip `atexit`."""
+    _watched.clear()
+    for log in list(_logs):
+        log._lock = threading.RLock()
+        log._sink.close()
+        log._reset(Stream(log._stream.suffix, log.position()), log._armed)
+        log.on_tick = None
+        if log._local:
+            log._max_queue = 0
+
+
+def _at_exit() -> None:
+    """Stores what is queued, and leaves the logs open for the exit handlers that are to come."""
+    for log in list(_logs):
+        log._max_queue = 0
+        try:
+            if log.on_tick and not log.closed:
+                log.on_tick()
+            log.sync()
+        except Exception as error:
+            print(f"Events for {log.folder} were lost at exit: {error}", file=sys.stderr)
+
+
+_watched: set[str] = set()
+
+
+def _watch_exit() -> None:
+    if "atexit" not in _watched:
+        _watched.add("atexit")
+        atexit.register(_at_exit)
+    # The children of `multiprocessing` run its finalizers in place of `atexit`.
+    if (util := sys.modules.get("multiprocessing.util")) and "multiprocessing" not in _watched:
+        _watched.add("multiprocessing")
+        util.Finalize(None, _at_exit, exitpriority=0)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,187 @@
+"""Reads runs: ours, and those of TensorFlow, Keras, PyTorch and tensorboardX."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+
+from summaries import decoders, records
+from summaries.folders import Folder, Location, open_folder
+from summaries.index import Index, Tag, join, warn_of_damage
+
+if TYPE_CHECKING:
+    import pandas
+
+_V = TypeVar("_V", np.ndarray, list)
+
+
+@dataclass(frozen=True, eq=False)
+class Series(Generic[_V]):
+    """The points of one tag, in the order in which they were logged."""
+
+    steps: np.ndarray
+    values: _V
+    wall_times: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+
+class Run:
+    """The events of one folder. Scalars are in memory; all else is read when it is asked for."""
+
+    def __init__(self, folder: Folder, raw: bool) -> None:
+        self._index = Index(folder)
+        self._raw = raw
+        self._points: dict[Tag, np.ndarray] = {}
+        self.reload()
+
+    def __repr__(self) -> str:
+        return f"<Run {self._index.folder} with {len(self.tags)} tags>"
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """Each tag's kind, such as "scalar", "histogram", "image", "audio", "text" or "tensor"."""
+        return {tag.name: tag.kind for tag in self._points}
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        """The hyperparameters, with nested names joined by dots. Later values replace earlier."""
+        names = [name for name, kind in self._points if kind == "hparams"]
+        dicts = [d for name in names for d in self._load(name, "hparams", decoders.hparams).values]
+        return {name: value for hparams in dicts for name, value in hparams.items()}
+
+    def scalars(self, tag: str) -> Series[np.ndarray]:
+        points = self._find(tag, "scalar")
+        return Series(points["step"].copy(), points["value"].copy(), points["wall_time"].copy())
+
+    def histograms(self, tag: str) -> Series[list]:
+        """Each value has `edges` and `counts`."""
+        return self._load(tag, "histogram", decoders.histogram)
+
+    def images(self, tag: str) -> Series[list]:
+        """Each value has `data` and `numpy()`. Several images of one event repeat its step."""
+        return _flatten(self._load(tag, "image", decoders.images))
+
+    def audio(self, tag: str) -> Series[list]:
+        """Each value has `data`, `sample_rate` and `numpy()`."""
+        return _flatten(self._load(tag, "audio", decoders.audio))
+
+    def text(self, tag: str) -> Series[list]:
+        """Each value is a string, or nested lists of strings."""
+        return self._load(tag, "text", decoders.text)
+
+    def tensors(self, tag: str) -> Series[list]:
+        """Each value is an array. Serves `generic`, PR curves and all else that is a tensor."""
+
+        def decode(value: Any) -> np.ndarray:
+            if not value.HasField("tensor"):
+                raise KeyError(f"{tag!r} holds no tensors: its kind is {self.tags[tag]}.")
+            return decoders.tensor(value)
+
+        return self._load(tag, self.tags.get(tag, "tensor"), decode)
+
+    def reload(self) -> bool:
+        """Reads only what was written since, and returns whether there was anything."""
+        index = self._index
+        if not index.update():
+            return False
+        if self._raw:
+            points = join([file.points for file in index.files])
+        else:
+            points = index.select(index.visible(index.limits()))
+        # A stable sort of 16-bit keys is a radix sort, which takes linear time.
+        keys = points["tag"].astype(np.min_scalar_type(len(index.tags)))
+        points = points.take(np.argsort(keys, kind="stable"))
+        ends = np.cumsum(np.bincount(keys, minlength=len(index.tags)))
+        groups = zip(index.tags, np.split(points, ends), strict=False)
+        self._points = dict(sorted((tag, group) for tag, group in groups if len(group)))
+        return True
+
+    def follow(self, interval: float = 1.0, timeout: float | None = None) -> Iterator[Self]:
+        """Yields this run now and whenever it has changed, until `timeout` quiet seconds pass."""
+        self.reload()
+        while True:
+            yield self
+            since = time.monotonic()
+            while not self.reload():
+                if timeout is not None and time.monotonic() - since >= timeout:
+                    return
+                time.sleep(interval)
+
+    def _find(self, tag: str, kind: str) -> np.ndarray:
+        if (points := self._points.get(Tag(tag, kind))) is not None:
+            return points
+        others = [name for name, its in self._points if its == kind]
+        hint = f"its kind is {self.tags[tag]}" if tag in self.tags else f"it has {others!s:.300}"
+        raise KeyError(f"{self._index.folder} has no {kind} {tag!r}; {hint}.")
+
+    def _load(self, tag: str, kind: str, decode: Callable[[Any], Any]) -> Series[list]:
+        points = self._find(tag, kind)
+        events = zip(self._index.events(points), points["item"].tolist(), strict=True)
+        values = [decode(decoders.values_of(event)[item]) for event, item in events]
+        return Series(points["step"].copy(), values, points["wall_time"].copy())
+
+
+def read_run(directory: Location, *, raw: bool = False) -> Run:
+    """Reads the event files in one folder. `raw` keeps the points that a restart abandoned."""
+    return Run(_existing(directory), raw)
+
+
+def read_runs(root: Location, *, raw: bool = False) -> dict[str, Run]:
+    """Reads every folder with event files under `root`, which is itself named "."."""
+    folder = _existing(root)
+    return {
+        name: Run(folder if name == "." else open_folder(f"{folder}/{name}"), raw)
+        for name in folder.runs()
+    }
+
+
+def read_events(path: Location) -> Iterator[Event]:
+    """Yields the `Event` protos of one file, restart markers included."""
+    parent, name = os.path.split(path)
+    folder = open_folder(parent)
+    read, size = functools.partial(folder.read, name), folder.size(name)
+    report = functools.partial(warn_of_damage, os.fspath(path))
+    for block in records.read_blocks(read, 0, size, report):
+        for i in range(len(block.bounds) - 1):
+            try:
+                yield Event.FromString(block.payload(i))
+            except DecodeError:
+                report(block.offset + int(block.bounds[i]))
+
+
+def to_frame(runs: Run | Mapping[str, Run]) -> "pandas.DataFrame":
+    """Returns every scalar point, in the columns run, tag, step, wall_time and value."""
+    try:
+        import pandas
+    except ImportError as error:
+        raise ImportError("A frame needs pandas: pip install 'stepkeeper[tables]'.") from error
+
+    named = {".": runs} if isinstance(runs, Run) else runs
+    keys = [(name, tag) for name in named for tag in named[name]._points if tag.kind == "scalar"]
+    groups = [named[name]._points[tag] for name, tag in keys]
+    labels = pandas.DataFrame([(n, tag.name) for n, tag in keys], columns=["run", "tag"], dtype=str)
+    frame = labels.take(np.repeat(np.arange(len(keys)), [len(group) for group in groups]))
+    points = join(groups)
+    columns = {column: points[column] for column in ("step", "wall_time", "value")}
+    return frame.reset_index(drop=True).assign(**columns)
+
+
+def _existing(location: Location) -> Folder:
+    folder = open_folder(location)
+    if not folder.exists():
+        raise FileNotFoundError(f"There is no folder {os.fspath(location)}.")
+    return folder
+
+
+def _flatten(series: Series[list]) -> Series[list]:
+    counts = [len(items) for items in series.values]
+    values = [item for items in series.values for item in items]
+    return Series(series.steps.repeat(counts), values, series.wall_times.repeat(counts))

@@ -1,0 +1,219 @@
+"""The part of the writer that is the same for every kind: step, cadence, state and lifetime."""
+
+import contextlib
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from summaries import events, tensors, tracing
+from summaries.folders import LocalFolder, Location, open_folder
+from summaries.history import Position
+from summaries.log import EventLog
+from summaries.relay import Relay
+
+Encoder = Callable[..., Sequence[Summary.Value]]
+
+
+class Recorder:
+    def __init__(
+        self,
+        logdir: Location | None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+    ) -> None:
+        if not (max_queue >= 0 and flush_secs >= 0):
+            raise ValueError(f"{max_queue=} and {flush_secs=} must both be 0 or more.")
+        if not isinstance(filename_suffix, str) or set(filename_suffix) & set("/\\\0"):
+            raise ValueError(f"{filename_suffix=} must be text that can end a file's name.")
+        self.logdir = None if logdir is None else os.fspath(logdir)
+        self._step = 0
+        self._step_lock = threading.RLock()
+        self._step_tensor: Any = None
+        self._every = 1
+        self._traced_every: int | None = None  # from a `record_every` inside a traced function
+        self._relay: Relay | None = None
+        self._log: EventLog | None = None
+        if logdir is not None:
+            folder = open_folder(logdir)
+            if isinstance(folder, LocalFolder):
+                folder.path.mkdir(parents=True, exist_ok=True)
+            self._log = EventLog(folder, filename_suffix, max_queue, flush_secs)
+            weakref.finalize(self, setattr, self._log, "abandoned", True).atexit = False
+
+    @property
+    def global_step(self) -> int:
+        """The step at which values are logged unless they bring their own."""
+        _refuse_tracing("global_step", "Use writer.step_tensor there.")
+        return self._step if self._step_tensor is None else int(self._step_tensor.numpy())
+
+    @global_step.setter
+    def global_step(self, step: int) -> None:
+        _refuse_tracing("global_step", "Assign to writer.step_tensor there.")
+        with self._step_lock:
+            self._step = _checked_step(step)
+            if self._step_tensor is not None:
+                self._step_tensor.assign(self._step, read_value=False)
+
+    @property
+    def step_tensor(self) -> Any:
+        """`global_step` as an int64 variable on the CPU, for compiled code to read or assign."""
+        with self._step_lock:
+            if self._step_tensor is None:
+                self._step_tensor = tracing.new_counter(self._step)
+            return self._step_tensor
+
+    def step(self) -> None:
+        """Advances this writer's step by one."""
+        if tracing.active():
+            tracing.advance(self.step_tensor)
+            return
+        with self._step_lock:
+            if self._step_tensor is None:
+                self._step += 1
+            else:
+                self._step_tensor.assign_add(1, read_value=False)
+
+    @contextlib.contextmanager
+    def record_every(self, n: int) -> Iterator[Self]:
+        """Within this scope, records only at steps that are multiples of `n`."""
+        if not isinstance(n, int) or n < 1:
+            raise ValueError(f"record_every needs a whole number from 1 up, got {n!r}.")
+        with contextlib.ExitStack() as stack:
+            if tracing.active():
+                stack.callback(setattr, self, "_traced_every", self._traced_every)
+                stack.enter_context(tracing.record_tf_summaries_every(self.step_tensor, n))
+                self._traced_every = n
+            else:
+                self._drain()
+                stack.callback(setattr, self, "_every", self._every)
+                stack.callback(self._drain)
+                self._every = n
+            yield self
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[Self]:
+        """Within this scope, `tf.summary` calls go to this writer, by default at its step."""
+        if self._relay is None:
+            self._relay = Relay(self._relayed)
+            if self._log:
+                self._log.on_tick = self._relay.drain
+        try:
+            with self._relay.writer.as_default(step=self.step_tensor):
+                yield self
+        finally:
+            if not tracing.active():
+                self._drain()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the step and the position in the log, as JSON values. Waits for no write."""
+        self._drain()
+        position = self._log.position() if self._log else Position()
+        streams, inherited = dict(position.streams), position.inherited
+        return {"step": self.global_step, "streams": streams, "inherited": inherited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes back to a state. The next write hides all that was logged since it was taken.
+
+        `{}` stands for a run without a checkpoint: the step becomes 0, and the next write hides
+        what earlier writers with this `filename_suffix` left in the folder.
+        """
+        try:
+            step, position = 0, None
+            if state:
+                streams = {name: operator.index(size) for name, size in state["streams"].items()}
+                step, position = state["step"], Position(streams, str(state["inherited"]))
+        except (AttributeError, KeyError, TypeError):
+            raise ValueError(f"{state!r:.200} is not from SummaryWriter.state_dict().") from None
+        self._drain()
+        self.global_step = step
+        if self._log:
+            self._log.arm(position)
+
+    def flush(self) -> None:
+        """Writes or uploads what is queued, after which killing the process loses nothing."""
+        _refuse_tracing("flush()", "Call it outside the compiled function.")
+        self._drain()
+        if self._log:
+            self._log.flush()
+
+    def sync(self) -> None:
+        """Like `flush`, and waits until the disk has it. Safe on any thread, and after `close`."""
+        self._drain()
+        if self._log:
+            self._log.sync()
+
+    def close(self) -> None:
+        if self._relay:
+            self._relay.close()
+        if self._log:
+            self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _record(self, encode: Encoder, tag: str, step: Any, *inputs: Any) -> None:
+        """Logs `encode(tag, *inputs)`: now, or each time that the graph being traced runs."""
+        if self._log is None:
+            return
+        log, every = self._log, self._traced_every
+
+        def check(*inputs: Any) -> Sequence[Summary.Value]:
+            with naming(tag):
+                return encode(tag, *inputs)
+
+        def write(step: int, *inputs: Any) -> None:
+            if step % (every or self._every) == 0 and (values := check(*inputs)):
+                log.append(events.summary_record(values, step))
+
+        if tracing.active():
+            step = self.step_tensor if step is None else step
+            tracing.call_later(write, check, tag, step, inputs, every)
+        else:
+            write(self._step_for(tag, step), *inputs)
+
+    def _step_for(self, tag: str, step: Any) -> int:
+        with naming(tag):
+            return self.global_step if step is None else _checked_step(step)
+
+    def _relayed(self, step: int, record: bytes) -> None:
+        if self._log and step % self._every == 0:
+            self._log.append(record)
+
+    def _drain(self) -> None:
+        if self._relay:
+            self._relay.drain()
+
+
+@contextlib.contextmanager
+def naming(tag: str) -> Iterator[None]:
+    """Adds the tag to the errors of an encoder."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot log {tag!r}: {error}.") from None
+
+
+def _checked_step(step: Any) -> int:
+    number = step
+    if not isinstance(step, int):
+        array = tensors.to_array(step)
+        number = array.item() if array.size == 1 else None
+        if isinstance(number, float) and number.is_integer():
+            number = int(number)
+    if not isinstance(number, int) or not -(2**63) <= number < 2**63:
+        raise ValueError(f"expected a step that fits int64, got {tensors.describe(step)}")
+    return int(number)
+
+
+def _refuse_tracing(what: str, remedy: str) -> None:
+    if tracing.active():
+        raise RuntimeError(f"writer.{what} would act only once, while tracing. {remedy}")

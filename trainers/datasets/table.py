@@ -16,6 +16,7 @@ def _number(decimal: str, group: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _number(".", group=","), ",": _number(",", group=".")}
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _MARKS = {"\u2212": "-"} | dict.fromkeys("'\u2019\u00a0\u202f", "")
 _TO_PYTHON = {
     ".": str.maketrans(_MARKS | {",": ""}),
@@ -61,6 +62,9 @@ def read(path: Path) -> Table:
     """Reads a table of numbers. Columns with no digit in them are left out, as `source` says."""
     path = Path(path)
     header, rows = delimited.read(path, is_number)
+    if any(_TOTAL.fullmatch(cell) for cell in rows[-1].cells):
+        cause = "this is a row of totals; remove it, or start it with # to leave it out."
+        raise files.fault(path, cause, rows[-1].line)
     names = [name or str(i) for i, name in enumerate(header or [""] * len(rows[0].cells))]
     kept = [i for i in range(len(names)) if any(re.search(r"\d", row.cells[i]) for row in rows)]
     rows = [delimited.Row(row.line, [row.cells[i] for i in kept]) for row in rows]

@@ -76,6 +76,7 @@ def test_a_text_column_is_left_out_and_reported(write):
         ("a;b\n1,234;5\n", ":2: '1,234' could be 1234 or 1.234"),
         ("a;b\n1,5;2\n2.5;3\n", ":3: column 'a' has '2.5', but other cells have ','"),
         ("999999999999,2,a,b,c\n" + ROWS, ":1: the header claims 999,999,999,999 rows"),
+        ("town,x\nRome,1\nOslo,2\nTotal,3\n", ":4: this is a row of totals"),
         ("a,b,c\n", "no rows"),
         ("", "no rows"),
     ],

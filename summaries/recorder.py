@@ -19,6 +19,7 @@ from summaries.relay import Relay
 Encoder = Callable[..., Sequence[Summary.Value]]
 
 
+@tracing.unconverted
 class Recorder:
     def __init__(
         self,
@@ -49,12 +50,12 @@ class Recorder:
     @property
     def global_step(self) -> int:
         """The step at which values are logged unless they bring their own."""
-        _refuse_tracing("global_step", "Use writer.step_tensor there.")
+        tracing.refuse("global_step", "Use writer.step_tensor there.")
         return self._step if self._step_tensor is None else int(self._step_tensor.numpy())
 
     @global_step.setter
     def global_step(self, step: int) -> None:
-        _refuse_tracing("global_step", "Assign to writer.step_tensor there.")
+        tracing.refuse("global_step", "Assign to writer.step_tensor there.")
         with self._step_lock:
             self._step = _checked_step(step)
             if self._step_tensor is not None:
@@ -137,7 +138,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Writes or uploads what is queued, after which killing the process loses nothing."""
-        _refuse_tracing("flush()", "Call it outside the compiled function.")
+        tracing.refuse("flush()")
         self._drain()
         if self._log:
             self._log.flush()
@@ -180,6 +181,11 @@ class Recorder:
         else:
             write(self._step_for(tag, step), *inputs)
 
+    def _due(self, tag: str, step: Any) -> int | None:
+        """Returns the step at which to log `tag` from the host, or None if it is skipped."""
+        number = self._step_for(tag, step)
+        return None if number % self._every else number
+
     def _step_for(self, tag: str, step: Any) -> int:
         with naming(tag):
             return self.global_step if step is None else _checked_step(step)
@@ -212,8 +218,3 @@ def _checked_step(step: Any) -> int:
     if not isinstance(number, int) or not -(2**63) <= number < 2**63:
         raise ValueError(f"expected a step that fits int64, got {tensors.describe(step)}")
     return int(number)
-
-
-def _refuse_tracing(what: str, remedy: str) -> None:
-    if tracing.active():
-        raise RuntimeError(f"writer.{what} would act only once, while tracing. {remedy}")

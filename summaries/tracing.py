@@ -1,13 +1,15 @@
 """All that the writer asks of TensorFlow, which is imported only once the caller has done so."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+_T = TypeVar("_T")
 _CPU = "/device:CPU:0"
 
 
@@ -17,6 +19,22 @@ def active() -> bool:
         return "tensorflow" in sys.modules and not sys.modules["tensorflow"].executing_eagerly()
     except AttributeError:  # another thread is still importing it
         return False
+
+
+def refuse(what: str, remedy: str = "Call it outside the compiled function.") -> None:
+    if active():
+        raise RuntimeError(f"writer.{what} would act only once, while tracing. {remedy}")
+
+
+def unconverted(cls: type[_T]) -> type[_T]:
+    """Keeps AutoGraph from rewriting a class's methods, which is slow and gains nothing.
+
+    This is the mark that `tf.autograph.experimental.do_not_convert` leaves, without the import.
+    """
+    for method in vars(cls).values():
+        if inspect.isfunction(method):
+            method.__dict__["autograph_info__"] = None
+    return cls
 
 
 def new_counter(value: int) -> Any:
@@ -58,8 +76,8 @@ def call_later(
 ) -> None:
     """Adds an op that calls `write(step, *inputs)` on the host, at multiples of `every`.
 
-    Tensors among the inputs arrive as arrays. Where their shapes are known, `check` gets ones
-    in their place at once, so that a mistake raises at the line that made it.
+    Tensors among the inputs arrive as arrays. Where only the first input has any, and their shapes
+    are known, `check` gets zeros for them at once, so that a mistake raises where it was made.
     """
     import tensorflow as tf
 
@@ -79,7 +97,8 @@ def call_later(
     def run(step: np.ndarray, *arrays: Any) -> None:
         write(int(step), *rebuild(arrays))
 
-    if all(tensor.shape.is_fully_defined() for tensor in tensors):
+    only_first = all(i < len(tf.nest.flatten(inputs[0])) for i in live)
+    if only_first and all(tensor.shape.is_fully_defined() for tensor in tensors):
         check(*rebuild([_stand_in(tensor) for tensor in tensors]))
     with tf.device(_CPU):
         step = tf.reshape(tf.cast(tf.convert_to_tensor(step, dtype_hint=tf.int64), tf.int64), [])
@@ -94,7 +113,7 @@ def call_later(
 
 
 def _stand_in(tensor: Any) -> np.ndarray:
-    fill = np.array(b"", object) if tensor.dtype.name == "string" else 1
+    fill = np.array(b"", object) if tensor.dtype.name == "string" else 0
     return np.broadcast_to(np.asarray(fill, tensor.dtype.as_numpy_dtype), tensor.shape)
 
 

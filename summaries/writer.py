@@ -1,15 +1,29 @@
 """`SummaryWriter`: one method for each kind of thing that TensorBoard shows."""
 
 import functools
+import secrets
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from summaries import events, tracing
-from summaries.encoders import audio, basic, histogram, hparams, image
-from summaries.recorder import Recorder, naming
+from summaries import decoders, events, projector, tracing
+from summaries.encoders import (
+    audio,
+    basic,
+    embedding,
+    histogram,
+    hparams,
+    image,
+    layout,
+    mesh,
+    model,
+    pr_curve,
+)
+from summaries.recorder import Encoder, Recorder, naming
 
 
+@tracing.unconverted
 class SummaryWriter(Recorder):
     """Writes TensorBoard's event files, at a step of its own, and can be checkpointed.
 
@@ -49,9 +63,9 @@ class SummaryWriter(Recorder):
         if not isinstance(mapping, Mapping):
             raise ValueError(f"scalars needs a dict from names to numbers, got {mapping!r:.60}.")
         if self._log and not tracing.active():
-            step, numbers = self._step_for(family or "scalars", step), {}
-            if step % self._every:
+            if (step := self._due(family or "scalars", step)) is None:
                 return
+            numbers = {}
             for name, value in mapping.items():  # so that a bad entry logs none of them
                 with naming(_tag(name, family)):
                     numbers[name] = basic.number(value)
@@ -126,7 +140,125 @@ class SummaryWriter(Recorder):
 
     def hparams(self, config: Any, *, step: Any = None) -> None:
         """Logs this run's settings: a dict, dataclass or Namespace, which may be nested."""
-        self._record(hparams.hparams, hparams.TAG, step, config)
+        tracing.refuse("hparams()")
+        self._record_always(hparams.hparams, hparams.TAG, step, config)
+
+    def layout(self, categories: Mapping[str, Mapping[str, Any]]) -> None:
+        """Arranges the Custom Scalars dashboard, as `{category: {title: chart}}`.
+
+        A chart is a list of tags and compiled patterns, or a band: a dict with the tags of
+        "value", "lower" and "upper".
+        """
+        tracing.refuse("layout()")
+        self._record_always(layout.layout, layout.TAG, None, categories)
+
+    def pr_curve(
+        self,
+        name: str,
+        labels: Any,
+        predictions: Any,
+        family: str | None = None,
+        *,
+        thresholds: int = 201,
+        weights: Any = None,
+        step: Any = None,
+    ) -> None:
+        """Logs precision against recall, for labels of 0 or 1 and predictions between them."""
+        inputs = labels, predictions, thresholds, weights
+        self._record(pr_curve.pr_curve, _tag(name, family), step, *inputs)
+
+    def figure(
+        self,
+        name: str,
+        figure: Any,
+        family: str | None = None,
+        *,
+        close: bool = True,
+        step: Any = None,
+    ) -> None:
+        """Logs a matplotlib figure as an image, and closes it even if this step is skipped."""
+        tracing.refuse("figure()")
+        self._record(image.figure, _tag(name, family), step, figure)
+        if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
+            pyplot.close(figure)
+
+    def video(
+        self,
+        name: str,
+        tensor: Any,
+        family: str | None = None,
+        *,
+        fps: float = 10,
+        max_outputs: int = 3,
+        value_range: tuple[float, float] | None = None,
+        channels_first: bool = False,
+        step: Any = None,
+    ) -> None:
+        """Logs frames of shape THW, THWC or NTHWC as a GIF. Values are taken as by `image`."""
+        options = fps, max_outputs, value_range, channels_first
+        self._record(image.video, _tag(name, family), step, tensor, *options)
+
+    def mesh(
+        self,
+        name: str,
+        vertices: Any,
+        faces: Any = None,
+        colors: Any = None,
+        family: str | None = None,
+        *,
+        config: Mapping[str, Any] | None = None,
+        step: Any = None,
+    ) -> None:
+        """Logs points or triangles, each input [n, 3] or [batch, n, 3]. `config` is three.js's."""
+        self._record(mesh.mesh, _tag(name, family), step, vertices, faces, colors, config)
+
+    def weights(
+        self, module: Any, family: str | None = "weights", *, buckets: int = 30, step: Any = None
+    ) -> None:
+        """Logs a histogram of each weight of a model, or of a list or dict of variables."""
+        with naming(family or "weights"):
+            named = model.named_weights(module)
+        for name, weight in named.items():
+            self.histogram(name, weight, family, buckets=buckets, step=step)
+
+    def graph(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Logs the graph of a `tf.function` or Keras model, traced on the other arguments.
+
+        A model that knows its inputs needs none. Nothing is run.
+        """
+        tracing.refuse("graph()")
+        if self._log:
+            with naming(decoders.GRAPH_TAG):
+                graph = model.graph_def(function, args, kwargs)
+            self._log.append(events.record(self.global_step, graph_def=graph))
+
+    def embedding(
+        self,
+        name: str,
+        vectors: Any,
+        labels: Any = None,
+        images: Any = None,
+        family: str | None = None,
+        *,
+        step: Any = None,
+    ) -> None:
+        """Logs [n, width] vectors for the projector, with n labels (or columns) and n images."""
+        tracing.refuse("embedding()")
+        tag = _tag(name, family)
+        if self._log and (step := self._due(tag, step)) is not None:
+            stem = projector.ASSETS + secrets.token_hex(8)
+            with naming(tag):
+                value, files = embedding.embedding(tag, step, stem, vectors, labels, images)
+            job = functools.partial(projector.add, entry=value.tensor.string_val[0], files=files)
+            self._log.append_with(events.summary_record([value], step), job)
+
+    def _record_always(self, encode: Encoder, tag: str, step: Any, value: Any) -> None:
+        """Logs what describes the whole run, which `record_every` must not skip."""
+        if self._log:
+            step = self._step_for(tag, step)
+            with naming(tag):
+                values = encode(tag, value)
+            self._log.append(events.summary_record(values, step))
 
     @functools.cached_property
     def _warned(self) -> set[str]:

@@ -40,17 +40,13 @@ def video(
     return values
 
 
-def figure(tag: str, value: Any, close: bool) -> list[Summary.Value]:
+def figure(tag: str, value: Any) -> list[Summary.Value]:
     import PIL.Image
 
     if not hasattr(value, "savefig"):
         raise ValueError(f"expected a matplotlib figure, got {tensors.describe(value)}")
     file = io.BytesIO()
     value.savefig(file, format="png")
-    if close and getattr(getattr(value, "canvas", None), "manager", None):
-        from matplotlib import pyplot
-
-        pyplot.close(value)
     width, height = PIL.Image.open(file).size
     return [_value(tag, (height, width, 4), file.getvalue())]
 

@@ -3,6 +3,8 @@
 from checkpointing.errors import CheckpointError, DamagedError, LockedError, MismatchError
 from checkpointing.keep import Keep
 from checkpointing.manager import CheckpointManager
+from checkpointing.polling import watch
+from checkpointing.warm import WarmStart, warm_start
 
 __all__ = [
     "CheckpointError",
@@ -11,4 +13,7 @@ __all__ = [
     "Keep",
     "LockedError",
     "MismatchError",
+    "WarmStart",
+    "warm_start",
+    "watch",
 ]

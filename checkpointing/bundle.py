@@ -17,7 +17,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from checkpointing.disk import sync
-from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.errors import CheckpointError, DamagedError, describe
 
 SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -33,6 +33,9 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: tf.DType
 
+    def __str__(self) -> str:
+        return f"{self.dtype.name} {self.shape}"
+
     @property
     def nbytes(self) -> int:
         """Its size; strings count as eight bytes each."""
@@ -44,7 +47,7 @@ def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
     named = {key + SUFFIX: tensor for key, tensor in tensors.items()}
     with tf.device("CPU:0"):
         named[OBJECT_GRAPH] = tf.constant(graph)
-    shards = _shards({name: Spec(t.shape, t.dtype).nbytes for name, t in named.items()})
+    groups = shards({name: Spec(t.shape, t.dtype).nbytes for name, t in named.items()})
 
     def write_shard(path: str, names: list[str]) -> None:
         with tf.device("CPU:0"):
@@ -57,11 +60,11 @@ def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
         sync(Path(f"{path}.data-00000-of-00001"))
 
     with _literal(prefix) as path:
-        if len(shards) == 1:
-            return write_shard(path, shards[0])
-        paths = [f"{path}.shard-{number}" for number in range(len(shards))]
+        if len(groups) == 1:
+            return write_shard(path, groups[0])
+        paths = [f"{path}.shard-{number}" for number in range(len(groups))]
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(write_shard, paths, shards))
+            list(pool.map(write_shard, paths, groups))
         with tf.device("CPU:0"):
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=paths, destination_prefix=path, delete_old_dirs=False
@@ -85,6 +88,7 @@ class Reader:
         self._specs = {
             key: Spec(tuple(shapes[name]), dtypes[name]) for key, name in self._names.items()
         }
+        self.has_object_graph = OBJECT_GRAPH in self._specs
         self.specs = {key: spec for key, spec in self._specs.items() if key != OBJECT_GRAPH}
 
     def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, tf.Tensor]:
@@ -104,7 +108,7 @@ class Reader:
             tensors.update({k: t for k, t in zip(shard, found, strict=True) if k in wanted})
 
         with self._reading() as path, ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(read_shard, _shards(sizes)))
+            list(pool.map(read_shard, shards(sizes)))
         return tensors
 
     @contextlib.contextmanager
@@ -120,23 +124,17 @@ class Reader:
             raise CheckpointError(f"{self._where} cannot be read: {describe(error)}") from error
 
 
-def describe(error: BaseException) -> str:
-    """An error's text, without the names of TensorFlow's kernels around it."""
-    if isinstance(error, tf.errors.OpError):
-        return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message, flags=re.DOTALL).strip()
-    return str(error) or type(error).__name__
-
-
-def _shards(sizes: Mapping[str, int]) -> list[list[str]]:
-    shards: list[list[str]] = []
+def shards(sizes: Mapping[str, int]) -> list[list[str]]:
+    """Groups names, in their order, so that each group is a handy number of bytes."""
+    groups: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
         if room <= 0:
-            shards.append([])
+            groups.append([])
             room = _SHARD_BYTES
-        shards[-1].append(name)
+        groups[-1].append(name)
         room -= size
-    return shards
+    return groups
 
 
 @contextlib.contextmanager

@@ -89,7 +89,20 @@ def stock_prefixes(store: Store) -> list[str]:
     )
 
 
-def refuse_stock(store: Store) -> None:
+def set_aside(store: Store) -> list[str]:
+    """The folders of checkpoints that were found damaged or were rolled back."""
+    return sorted(n for n in store.names() if re.match(r"step-[0-9]+\.(damaged|abandoned)", n))
+
+
+def is_single(store: Store) -> bool:
+    """Whether `store` is the folder of one checkpoint."""
+    return manifest.NAME in store.names() and manifest.INDEX in store.names()
+
+
+def refuse_foreign(store: Store) -> None:
+    """Raises if `store` holds checkpoints that a manager cannot continue."""
+    if is_single(store):
+        raise CheckpointError(f"{store} is a single checkpoint. Give the folder around it.")
     if stock := stock_prefixes(store):
         raise CheckpointError(
             f"{store} holds TensorFlow's own checkpoints, such as {stock[-1]}. Load one with "
@@ -99,12 +112,9 @@ def refuse_stock(store: Store) -> None:
 
 def require_unused(store: Store) -> None:
     """Raises if a store without checkpoints shows that something was saved there."""
-    refuse_stock(store)
-    names = store.names()
-    if manifest.NAME in names:
-        raise CheckpointError(f"{store} is a single checkpoint. Give the folder around it.")
-    traces = [name for name in names if re.match(r"step-[0-9]+\.(damaged|abandoned)", name)]
-    if POINTER in names and store.read(POINTER).startswith(b"model_checkpoint_path"):
+    refuse_foreign(store)
+    traces = set_aside(store)
+    if POINTER in store.names() and store.read(POINTER).startswith(b"model_checkpoint_path"):
         traces.append(POINTER)
     if traces and not store.steps():  # a saver may have made its first commit just now
         raise CheckpointError(

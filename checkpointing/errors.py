@@ -1,5 +1,11 @@
 """The errors of this package."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
+import tensorflow as tf
+
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or restored."""
@@ -15,3 +21,23 @@ class DamagedError(CheckpointError):
 
 class LockedError(CheckpointError):
     """Another manager saves into this folder."""
+
+
+@contextlib.contextmanager
+def failing(what: str, kinds: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
+    """Turns errors of these `kinds` into CheckpointErrors that start with `what`."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except kinds as error:
+        raise CheckpointError(f"{what}: {describe(error)}") from error
+
+
+def describe(error: BaseException) -> str:
+    """An error's text, without the names of TensorFlow's kernels around it."""
+    if isinstance(error, tf.errors.OpError):
+        return re.sub(
+            r"\{\{.*?\}\}|\s*(\[Op:|===|\n\t).*", "", error.message, flags=re.DOTALL
+        ).strip()
+    return str(error) or type(error).__name__

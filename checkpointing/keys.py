@@ -19,7 +19,12 @@ def join(parent: str, name: object) -> str:
 
 def under(key: str, prefixes: Iterable[str]) -> bool:
     """Whether `key` is one of `prefixes` or lies below one."""
-    return any(key == prefix or key.startswith(prefix + "/") for prefix in prefixes)
+    return any(prefix in (key, "") or key.startswith(prefix + "/") for prefix in prefixes)
+
+
+def owner(key: str) -> str:
+    """The key of the variable or object that a stored tensor belongs to."""
+    return key.partition(REPLICA)[0].partition(ARRAYS)[0]
 
 
 def prefixes(given: str | Iterable[str]) -> list[str]:

@@ -5,14 +5,14 @@ import operator
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self, SupportsFloat, SupportsIndex
 
 import tensorflow as tf
 
-from checkpointing import bundle, catalog, keys, object_graph
+from checkpointing import catalog, keys, object_graph
 from checkpointing.background import Job
-from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.errors import CheckpointError, DamagedError, failing
 from checkpointing.inventory import Inventory, State
 from checkpointing.keep import Keep
 from checkpointing.manifest import Manifest
@@ -54,7 +54,7 @@ class CheckpointManager:
         self._closed = False
         self._saver = None
         if not read_only:
-            with _failing(f"Cannot save into {self._store}"):
+            with failing(f"Cannot save into {self._store}"):
                 self._saver = Saver(self._store, keep)
             self._unlock = weakref.finalize(self, _unlock, self._saver, os.getpid())
 
@@ -104,9 +104,9 @@ class CheckpointManager:
         graph = self._object_graph(found)
 
         def write() -> None:
-            with _failing(f"Could not save step {step} in {self._store}", Exception):
+            with failing(f"Could not save step {step} in {self._store}", (Exception,)):
                 saver.commit(manifest, snapshot.tensors(), graph, logs)
-            with _failing(f"Saved step {step}, but could not tidy {self._store}"):
+            with failing(f"Saved step {step}, but could not tidy {self._store}"):
                 saver.prune()
 
         self._job = Job(write)
@@ -186,7 +186,7 @@ class CheckpointManager:
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         if self._job:
             self._job.join()
-        return _failing(f"Cannot read {self._store}")
+        return failing(f"Cannot read {self._store}")
 
     def _read(self, step: int, only: list[str] | None, with_logs: bool) -> Restoration:
         try:
@@ -237,17 +237,6 @@ class CheckpointManager:
 
 class _PrunedError(CheckpointError):
     pass
-
-
-@contextlib.contextmanager
-def _failing(what: str, kind: type[Exception] = OSError) -> Iterator[None]:
-    """Turns errors of this `kind` into CheckpointErrors that start with `what`."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except kind as error:
-        raise CheckpointError(f"{what}: {bundle.describe(error)}") from error
 
 
 def _unlock(saver: Saver, pid: int) -> None:

@@ -29,6 +29,25 @@ def serialize(state: State, inventory: Inventory) -> bytes:
     return graph.SerializeToString()
 
 
+def match(state: State, inventory: Inventory, serialized: bytes) -> dict[str, str]:
+    """For each variable's key, the tensor that stock TensorFlow would give it from this graph."""
+    nodes = private.TrackableObjectGraph.FromString(serialized).nodes
+    found = {}
+    pairs: list[tuple[Any, int]] = [(state, 0)] if nodes else []
+    seen = {0}
+    for item, number in pairs:  # grows while it is read
+        if isinstance(item, tf.Variable | keras.Variable):
+            if (key := inventory.key_of(item)) and nodes[number].attributes:
+                found[key] = nodes[number].attributes[0].checkpoint_key.removesuffix(bundle.SUFFIX)
+            continue
+        children = {str(name): child for name, child in _children(item).items()}
+        for edge in nodes[number].children:
+            if edge.local_name in children and edge.node_id not in seen:
+                seen.add(edge.node_id)
+                pairs.append((children[edge.local_name], edge.node_id))
+    return found
+
+
 def _children(item: Any) -> Mapping[Any, Any]:
     if isinstance(item, private.AutoTrackable):
         return tf.train.TrackableView.children(item)

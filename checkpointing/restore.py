@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from checkpointing import bundle, keys, values
-from checkpointing.errors import MismatchError
+from checkpointing.errors import MismatchError, describe
 from checkpointing.inventory import Inventory, State, unwrap
 from checkpointing.manifest import Manifest
 from checkpointing.state import assign
@@ -46,20 +46,8 @@ class Restoration:
         self._check(ignore=[])
 
     def apply(self) -> None:
-        # Objects go first, since only they can still refuse.
-        with contextlib.ExitStack() as undo:
-            for key, saved in self._objects().items():
-                item = self._live.objects[key]
-                undo.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
-                try:
-                    item.load_state_dict(
-                        values.decode(self._manifest.objects[saved], self._tensors)
-                    )
-                except Exception as error:
-                    raise self._mismatch([f"{key}: load_state_dict raised {error!r}"]) from error
-            undo.pop_all()
-        for key, saved in self._variables().items():
-            assign(self._live.variables[key], replicas(saved, self._tensors))
+        documents = {key: self._manifest.objects[saved] for key, saved in self._objects().items()}
+        put(self._live, self._variables(), documents, self._tensors)
 
     def _select(self, found: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
         if self._only is None:
@@ -124,11 +112,34 @@ class Restoration:
             and not any(keys.under(key, [prefix]) for key in live.parts)
         ]
         if problems:
-            raise self._mismatch(problems, how_to_build(live, extra))
+            remedy = "Use another folder, or warm_start(..., skip=[...]) to load the rest."
+            raise mismatch(self._where, problems, how_to_build(live, extra) or remedy)
 
-    def _mismatch(self, problems: list[str], remedy: str | None = None) -> MismatchError:
-        remedy = remedy or "Use another folder, or warm_start(..., skip=[...]) to load the rest."
-        return mismatch(self._where, problems, remedy)
+
+def put(
+    live: Inventory,
+    variables: Mapping[str, str],
+    documents: Mapping[str, Any],
+    tensors: Mapping[str, tf.Tensor],
+) -> None:
+    """Gives objects their `documents`, and `variables` the tensors that they map to."""
+    # Objects go first, since only they can still refuse.
+    with contextlib.ExitStack() as undo:
+        for key, document in documents.items():
+            item = live.objects[key]
+            undo.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
+            try:
+                item.load_state_dict(values.decode(document, tensors))
+            except Exception as error:
+                raise MismatchError(
+                    f"{key!r} refused its saved state, so nothing was restored: {describe(error)}"
+                ) from error
+        undo.pop_all()
+    for key, saved in variables.items():
+        copies = [tensors[saved]]
+        while (name := f"{saved}{keys.REPLICA}{len(copies)}") in tensors:
+            copies.append(tensors[name])
+        assign(live.variables[key], copies)
 
 
 def mismatch(where: str, problems: list[str], remedy: str) -> MismatchError:
@@ -165,15 +176,7 @@ def how_to_build(live: Inventory, homeless: Iterable[str]) -> str | None:
 
 def is_variable(key: str) -> bool:
     """False for further replicas' copies, and for the arrays of objects."""
-    return keys.REPLICA not in key and keys.ARRAYS + "/" not in key + "/"
-
-
-def replicas(key: str, tensors: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
-    """All stored copies of a variable."""
-    copies = [tensors[key]]
-    while (name := f"{key}{keys.REPLICA}{len(copies)}") in tensors:
-        copies.append(tensors[name])
-    return copies
+    return keys.owner(key) == key
 
 
 def _build(optimizer: keras.Optimizer, variables: list[Any]) -> None:

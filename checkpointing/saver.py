@@ -35,7 +35,7 @@ class Saver:
     def check(self, step: int) -> None:
         """Raises unless a checkpoint may be saved at `step`."""
         if self._foreign:
-            catalog.refuse_stock(self._store)
+            catalog.refuse_foreign(self._store)
         if self.latest is not None and step <= self.latest:
             raise CheckpointError(
                 f"Cannot save step {step}: {self._store} has reached step {self.latest}. Continue "

@@ -1,0 +1,47 @@
+"""A training loop that resumes exactly, built on `summaries` and `checkpointing`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainers.devices import default_device, gpu_count, image_layout
+    from trainers.errors import NonFiniteError, ResumeWarning, TrainingError
+    from trainers.evaluator import Evaluator
+    from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
+    from trainers.replicas import replica_loss
+    from trainers.report import Report
+    from trainers.seeding import set_seed
+    from trainers.trainer import Trainer
+
+__all__ = [
+    "EarlyStopping",
+    "Evaluator",
+    "NonFiniteError",
+    "ProfilerWindow",
+    "ReduceLROnPlateau",
+    "Report",
+    "ResumeWarning",
+    "Trainer",
+    "TrainingError",
+    "WeightHistograms",
+    "default_device",
+    "gpu_count",
+    "image_layout",
+    "replica_loss",
+    "set_seed",
+]
+
+_MODULES = ("errors", "report", "seeding", "devices", "replicas", "hooks", "evaluator", "trainer")
+
+
+def __getattr__(name: str) -> Any:
+    # The command lives in this package and must be able to start without TensorFlow.
+    if name in __all__:
+        for module in _MODULES:
+            if found := vars(importlib.import_module(f"{__name__}.{module}")).get(name):
+                return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

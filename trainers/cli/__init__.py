@@ -6,6 +6,7 @@ is imported, so those that need no TensorFlow start without it.
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -38,3 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"stepkeeper: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        # Dying of the signal, unlike exiting with its status, also ends a shell's loop.
+        sys.stdout.flush()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        return 128 + signal.SIGINT

@@ -1,0 +1,134 @@
+"""Passes over a user's data, whether it is a `tf.data.Dataset` or any other iterable."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainers.graphs import op_types
+from trainers.tf_internals import stage_graphs, stage_name, stages
+
+END: Any = object()
+"""Stands for the batch after the last."""
+
+
+def check_batches(data: Any, name: str) -> None:
+    """Refuses what is not an iterable of batches, or would be misread as one."""
+    columns = isinstance(data, tuple) and data and all(hasattr(part, "shape") for part in data)
+    if columns or isinstance(data, Mapping):
+        raise ValueError(
+            f"{name} is a {type(data).__name__} of arrays, which does not say how to batch them. "
+            "Use tf.data.Dataset.from_tensor_slices(data).batch(size), or a list of batches."
+        )
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if isinstance(data, str | bytes) or not iterable:
+        raise TypeError(
+            f"{name} is a {type(data).__name__}; give a tf.data.Dataset or an iterable of batches."
+        )
+
+
+def is_function(data: Any) -> bool:
+    """Whether `data` is to be called for its batches rather than iterated."""
+    return callable(data) and not isinstance(data, Iterable)
+
+
+def length(data: Any) -> float | None:
+    """The number of batches in a pass, which may be infinite, or None if it is not known."""
+    if isinstance(data, tf.data.Dataset):
+        count = int(data.cardinality())
+        special = {tf.data.INFINITE_CARDINALITY: np.inf, tf.data.UNKNOWN_CARDINALITY: None}
+        return special.get(count, count)
+    return len(data) if isinstance(data, Sized) else None
+
+
+def runs_python(data: Any) -> bool:
+    """Whether `data` is a dataset that calls into Python, from threads of its own."""
+    return isinstance(data, tf.data.Dataset) and any(
+        "PyFunc" in op_type
+        for stage in stages(data)
+        for graph in stage_graphs(stage)
+        for op_type in op_types(graph)
+    )
+
+
+def fingerprint(batch: Any) -> str:
+    """A hash of a batch's shapes and values."""
+    digest = hashlib.blake2b(digest_size=8)
+    for leaf in tf.nest.flatten(batch, expand_composites=True):
+        if tf.is_tensor(leaf):
+            array = np.asarray(leaf)
+            digest.update(repr(array.shape).encode())
+            digest.update(
+                repr(array.tolist()).encode() if leaf.dtype == tf.string else array.tobytes()
+            )
+    return digest.hexdigest()
+
+
+class Passes:
+    """Opens numbered passes over data that may come in a new order each time it is iterated."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self._opened = 0
+
+    def open(self, number: int, progress: Callable[[int], None] = lambda done: None) -> Iterator:
+        """An iterator in the order that a process gets after `number` earlier passes."""
+        if self._opened < number and (behind := _batches_that_fix_the_order(self.data)) != 0:
+            for done in range(self._opened, number):
+                progress(done)
+                skip(self._next_pass(), behind)
+        self._opened = max(self._opened, number)
+        return self._next_pass()
+
+    def _next_pass(self) -> Iterator:
+        self._opened += 1
+        if isinstance(self.data, tf.data.Dataset):
+            return iter(self.data)
+        return (tf.nest.map_structure(_as_tensor, batch) for batch in self.data)
+
+
+def skip(iterator: Iterator, count: int) -> int:
+    """Draws and drops up to `count` batches, and returns how many there were."""
+    # `Dataset.skip` would not do: it need not run the stages before it, whose random draws count.
+    if isinstance(iterator, tf.data.Iterator) and count > 1:
+        return int(_skip_in_graph(iterator, tf.constant(count, tf.int64)))
+    return sum(1 for _ in itertools.islice(iterator, count))
+
+
+@tf.function(autograph=False)
+def _skip_in_graph(iterator: tf.data.Iterator, count: tf.Tensor) -> tf.Tensor:
+    def draw(done: tf.Tensor, more: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        more = iterator.get_next_as_optional().has_value()
+        return done + tf.cast(more, tf.int64), more
+
+    start = tf.constant(0, tf.int64), True
+    return tf.while_loop(lambda done, more: more & (done < count), draw, start)[0]
+
+
+def _batches_that_fix_the_order(data: Any) -> int:
+    """How much of a pass must be drawn for the next one to come in its proper order."""
+    if isinstance(data, list | tuple | range | np.ndarray | tf.Tensor | Iterator):
+        return 0
+    if not isinstance(data, tf.data.Dataset):
+        return 1  # Enough for an `__iter__` that shuffles as it starts.
+    names = [stage_name(stage) for stage in stages(data)]
+    # These two open their input again, or late, and a shuffle draws a seed each time it is opened.
+    reopens = any(
+        stage_name(stage) in ("Repeat", "Concatenate")
+        and any(stage_name(source) == "Shuffle" for source in stages(stage))
+        for stage in stages(data)
+    )
+    if reopens:
+        return 2**62
+    return 1 if {"Shuffle", "Random"} & set(names) or runs_python(data) else 0
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if isinstance(leaf, bool | int | float | complex | str | bytes):
+        return tf.constant(leaf)
+    if hasattr(leaf, "__array__") and not tf.is_tensor(leaf):
+        return tf.constant(np.array(leaf))  # A copy, as a generator may fill its buffer again.
+    return leaf

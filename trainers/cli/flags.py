@@ -1,0 +1,50 @@
+"""Turns dataclasses and functions into flags."""
+
+import contextlib
+import functools
+import inspect
+import io
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tyro
+
+_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+_DECORATION = re.compile("\x1b\\[[0-9;]*m|[\u2500-\u257f]")
+_ELABORATION = re.compile("Got errors|Argument helptext|For full helptext")
+
+
+def parse(target: Any, args: list[str], command: str, description: str | None = None) -> Any:
+    """Makes the dataclass, or calls the function, from `args`. Bad flags raise a one-line error."""
+    prog = f"stepkeeper {command}"
+    complaint = io.StringIO()
+    with contextlib.ExitStack() as parsing:
+        parsing.enter_context(contextlib.redirect_stderr(complaint))
+        if inspect.isroutine(function := target):
+
+            @functools.wraps(function)
+            def target(*positional: Any, **named: Any) -> Any:
+                parsing.close()
+                return function(*positional, **named)
+
+        try:
+            return tyro.cli(target, args=args, prog=prog, description=description, config=_STYLE)
+        except SystemExit as stop:
+            if not (stop.code and complaint.getvalue()):
+                raise
+    _title, _, body = _DECORATION.sub("", complaint.getvalue()).partition("\n")
+    cause = _ELABORATION.split(" ".join(body.split()))[0].rstrip(". ")
+    raise ValueError(f"{cause}. See `{prog} --help`.")
+
+
+def pick_model(command: str, args: list[str], choices: Mapping[str, str]) -> str | None:
+    """The model that `args` starts with, or None after listing the models as help."""
+    if not args or args[0] in ("-h", "--help"):
+        print(f"usage: stepkeeper {command} MODEL [--help] ...\n")
+        for name, summary in choices.items():
+            print(f"  {name:<15}{summary}")
+        return None
+    if args[0] not in choices:
+        raise ValueError(f"There is no model {args[0]!r}; start with one of {', '.join(choices)}.")
+    return args[0]

@@ -1,0 +1,74 @@
+"""The process-wide TensorFlow settings that the command makes, and the library never does."""
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from typing import Any, Literal
+
+StrategyName = Literal["mirrored", "multi-worker", "parameter-server"]
+
+PEER_TIMEOUT_SECONDS = 120
+
+
+def import_tensorflow() -> None:
+    """Imports it without its start-up notes, some of which no log level silences."""
+    if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # Errors still raise.
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        importlib.import_module("tensorflow")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def start_tensorflow(device: str) -> None:
+    """Chooses the device, and makes its kernels deterministic."""
+    import_tensorflow()
+    import tensorflow as tf
+
+    from trainers.devices import choose_device
+
+    choose_device(device)
+    tf.config.experimental.enable_op_determinism()
+    tf.get_logger().setLevel("ERROR")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+
+
+def make_strategy(name: StrategyName) -> Any:
+    """Makes the strategy. A server task of a parameter-server cluster serves here for ever."""
+    import tensorflow as tf
+
+    if name == "mirrored":
+        return tf.distribute.MirroredStrategy()
+    _check_cluster(name)
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if name == "multi-worker":
+        options = tf.distribute.experimental.CommunicationOptions(
+            timeout_seconds=PEER_TIMEOUT_SECONDS
+        )
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    if resolver.task_type in ("worker", "ps"):
+        spec, task = resolver.cluster_spec(), (resolver.task_type, resolver.task_id)
+        tf.distribute.Server(spec, *task, protocol="grpc").join()
+    return tf.distribute.ParameterServerStrategy(resolver)
+
+
+def _check_cluster(name: str) -> None:
+    try:
+        config = json.loads(os.environ["TF_CONFIG"])
+        config["cluster"][config["task"]["type"]][int(config["task"]["index"])]
+    except (LookupError, TypeError, ValueError):
+        example = {
+            "cluster": {"worker": ["a:2222", "b:2222"]},
+            "task": {"type": "worker", "index": 0},
+        }
+        raise ValueError(
+            f"--strategy {name} needs TF_CONFIG to name a cluster and this process's task in it, "
+            f"such as '{json.dumps(example)}'."
+        ) from None

@@ -1,0 +1,132 @@
+"""What a person sees of a run: a progress bar or plain lines, and `train.log`."""
+
+import contextlib
+import datetime
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+
+import rich.console
+import rich.progress
+import rich.table
+
+from trainers.errors import ResumeWarning
+from trainers.folder import RunFolder
+
+_LINE_SECONDS = 10.0
+_BAR_SECONDS = 0.2
+_SLOW_SKIP_SECONDS = 3.0
+
+
+def format_results(results: Mapping[str, float]) -> str:
+    return "  ".join(f"{key} {value:.5g}" for key, value in results.items())
+
+
+class Console:
+    """Speaks on standard error, unless `quiet`, and keeps what it says in the folder's log."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._folder: RunFolder | None = None
+        self._unwritten: list[str] = []
+        self._bar: rich.progress.Progress | None = None
+        self._first: tuple[int, float] | None = None
+        self._opened_at = self._line_at = self._bar_at = 0.0
+        self._explained_skip = False
+
+    @contextlib.contextmanager
+    def opened(self, folder: RunFolder | None) -> Iterator[None]:
+        self._folder, self._first = folder, None
+        self._opened_at = self._line_at = time.monotonic()
+        try:
+            yield
+        except Exception as error:
+            self._keep(f"{type(error).__name__}: {error}")
+            raise
+        finally:
+            if self._bar:
+                self._bar.stop()
+            self.write_log()
+            self._folder = self._bar = None
+
+    def say(self, message: str) -> None:
+        if self._bar:
+            self._bar.console.print(message, markup=False, highlight=False, soft_wrap=True)
+        elif not self._quiet:
+            print(message, file=sys.stderr, flush=True)
+        self._keep(message)
+
+    def warn(self, message: str) -> None:
+        self._keep(f"Warning: {message}")
+        warnings.warn(message, ResumeWarning, stacklevel=2)
+
+    def write_log(self) -> None:
+        """Brings `train.log` up to date. A log that cannot be written must not end a run."""
+        if self._folder and self._unwritten:
+            with contextlib.suppress(Exception):
+                self._folder.append("train.log", "".join(self._unwritten).encode(errors="replace"))
+                self._unwritten.clear()
+
+    def show_steps(self, step: int, last: float | None, results: Mapping[str, float]) -> None:
+        """Shows how far the run is. The rate leaves out the first loop, which compiles."""
+        now = time.monotonic()
+        self._first = self._first or (step, now)
+        if now - self._bar_at < _BAR_SECONDS:
+            return
+        self._bar_at = now
+        text = f"step {step}" if last is None else f"step {step}/{last:.0f}"
+        if step > self._first[0]:
+            rate = (step - self._first[0]) / (now - self._first[1])
+            text += f"  {rate:.{0 if rate >= 100 else 2}f} steps/s"
+            if last is not None:
+                text += f"  {datetime.timedelta(seconds=round((last - step) / rate))} left"
+        self._show(f"{text}  {format_results(results)}".rstrip(), step, last)
+
+    def show_skip(self, unit: str, done: int, total: int) -> None:
+        """Shows the way back to the data position, once that turns out to take a while."""
+        if time.monotonic() - self._opened_at < _SLOW_SKIP_SECONDS:
+            return
+        if not self._explained_skip:
+            self._explained_skip = True
+            self.say(
+                f"Skipping {total} {unit} that were already trained on. With data as a function "
+                "of the epoch, and short epochs, a resume replays one epoch at most."
+            )
+        self._show(f"skipped {done}/{total} {unit}", done, total)
+
+    def _show(self, text: str, done: int, total: float | None) -> None:
+        if self._bar is None and not self._quiet and sys.stderr.isatty():
+            self._bar = _start_bar()
+        if self._bar:
+            task = self._bar.task_ids[0]
+            self._bar.update(task, description=text, completed=done, total=total, refresh=True)
+        if time.monotonic() - self._line_at >= _LINE_SECONDS:
+            self._line_at = time.monotonic()
+            (self._keep if self._bar else self.say)(text)
+
+    def _keep(self, message: str) -> None:
+        if self._folder:
+            self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {message}\n")
+            if not self._folder.is_remote:
+                self.write_log()
+
+
+def _start_bar() -> rich.progress.Progress:
+    bar = rich.progress.Progress(
+        rich.progress.BarColumn(bar_width=16, table_column=rich.table.Column(min_width=16)),
+        rich.progress.TextColumn(
+            "{task.description}",
+            markup=False,
+            table_column=rich.table.Column(no_wrap=True, ratio=1),
+        ),
+        console=rich.console.Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        expand=True,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    bar.add_task("", total=None)
+    bar.start()
+    bar.console.show_cursor()  # A killed run could not bring it back.
+    return bar

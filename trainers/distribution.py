@@ -1,0 +1,165 @@
+"""Runs steps under `tf.distribute` strategies.
+
+Every process reads the same global batches, and a replica takes its rows inside the step. So the
+data position, its fingerprint and the loop are those of a single device, for any replica count.
+"""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from checkpointing.state import components
+from trainers.placement import Placement
+from trainers.replicas import shard, sharing
+from trainers.results import as_tensors
+
+_STEPS_IN_FLIGHT = 64
+
+
+def place(strategy: tf.distribute.Strategy, mode: str) -> Placement:
+    if not isinstance(strategy, tf.distribute.Strategy):
+        raise TypeError(f"strategy is a {type(strategy).__name__}; give a tf.distribute.Strategy.")
+    remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
+    if mode == "xla" or (remote and mode == "eager"):
+        raise ValueError(f'{type(strategy).__name__} cannot run in mode {mode!r}; use "graph".')
+    if remote:
+        return ParameterServers(strategy)
+    local = len(strategy.extended.worker_devices)
+    return Workers(strategy) if strategy.num_replicas_in_sync > local else Replicas(strategy)
+
+
+class Replicas(Placement):
+    """Synchronous replicas in this process."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self._strategy = strategy
+        self.replicas = strategy.num_replicas_in_sync
+
+    def scope(self) -> contextlib.AbstractContextManager:
+        return self._strategy.scope()
+
+    def for_training(self, step: Callable) -> Callable:
+        step = _plain(step)
+
+        def on_replica(batch: Any) -> dict[str, tf.Tensor]:
+            if batch is None:
+                rows, share = None, tf.constant(1 / self.replicas, tf.float64)
+            else:
+                rows, share = shard(batch, allow_empty=False)
+            with sharing(share) as replica:
+                results = as_tensors(step(rows), "train_step")
+                if not replica.scaled and self.replicas > 1:
+                    _warn_of_unscaled_loss(self.replicas)
+            return {key: tf.math.multiply_no_nan(value, share) for key, value in results.items()}
+
+        return self._reduced(on_replica)
+
+    def summed(self, function: Callable) -> Callable:
+        return self._reduced(lambda batch: function(shard(batch, allow_empty=True)[0]))
+
+    def _reduced(self, on_replica: Callable) -> Callable:
+        def run(batch: Any) -> Any:
+            with self._strategy.scope():  # Optimizers make their slots in the first step.
+                results = self._strategy.run(on_replica, args=(batch,))
+            return tf.nest.map_structure(lambda x: self._strategy.reduce("SUM", x, None), results)
+
+        return run
+
+
+class Workers(Replicas):
+    """Synchronous replicas in several processes."""
+
+    has_peers = True
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        super().__init__(strategy)
+        self.is_chief = bool(strategy.extended.should_checkpoint)
+        self._gather = tf.function(lambda rows: strategy.gather(rows, axis=0), autograph=False)
+        ids = strategy.run(lambda: tf.distribute.get_replica_context().replica_id_in_sync_group)
+        self._ids = [int(i) for i in strategy.experimental_local_results(ids)]
+
+    def highest(self, *values: int) -> tuple[int, ...]:
+        rows = self._all_rows([np.array(values, np.int64)] * len(self._ids))
+        return tuple(rows.max(axis=0).tolist())
+
+    def gather_copies(self, variables: dict[str, tf.Variable]) -> dict[str, Any]:
+        if not variables:
+            return {}
+        # As bytes, so that one collective serves every dtype.
+        local = [[np.asarray(c).tobytes() for c in components(v)] for v in variables.values()]
+        ends = list(itertools.accumulate(len(copies[0]) for copies in local))
+        padding = bytes(-ends[-1] % 8)
+        rows = [
+            np.frombuffer(b"".join([*row, padding]), np.int64) for row in zip(*local, strict=True)
+        ]
+        parts = np.split(self._all_rows(rows).view(np.uint8), ends, axis=1)
+        return {
+            key: part.copy()
+            for key, part in zip(variables, parts, strict=False)
+            if (part != part[0]).any()
+        }
+
+    def assign_copies(self, variables: dict[str, tf.Variable], copies: dict[str, Any]) -> None:
+        for key, rows in copies.items():
+            if len(rows) == self.replicas:
+                for copy, index in zip(components(variables[key]), self._ids, strict=True):
+                    value = np.frombuffer(rows[index].tobytes(), copy.dtype.as_numpy_dtype)
+                    copy.assign(value.reshape(copy.shape))
+
+    def _all_rows(self, local_rows: list[np.ndarray]) -> np.ndarray:
+        """One row from each replica of every worker, given those of the local replicas."""
+        rows = iter(local_rows)
+        spread = self._strategy.experimental_distribute_values_from_function(
+            lambda context: tf.constant(next(rows)[None])
+        )
+        return self._gather(spread).numpy()
+
+
+class ParameterServers(Placement):
+    """Variables on parameter servers, and each step on whichever worker is free."""
+
+    is_remote = True
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self._strategy = strategy
+        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+
+    def scope(self) -> contextlib.AbstractContextManager:
+        return self._strategy.scope()
+
+    def for_training(self, step: Callable) -> Callable:
+        return self.summed(_plain(step))
+
+    def summed(self, function: Callable) -> Callable:
+        def run(batch: Any) -> Any:
+            return self._strategy.run(function, args=(batch,))
+
+        return run
+
+    def map(self, function: Callable, batches: Iterable) -> Iterator:
+        batches = iter(batches)
+        while pending := [
+            self._coordinator.schedule(function, args=(batch,))
+            for batch in itertools.islice(batches, _STEPS_IN_FLIGHT)
+        ]:
+            self._coordinator.join()
+            yield from self._coordinator.fetch(pending)
+
+
+def _plain(step: Callable) -> Callable:
+    """The step without its `tf.function`, inside which replicas cannot synchronize."""
+    return getattr(step, "python_function", step)
+
+
+@tf.autograph.experimental.do_not_convert
+def _warn_of_unscaled_loss(replicas: int) -> None:
+    warnings.warn(
+        f"train_step does not call replica_loss, so its gradients are summed over {replicas} "
+        "replicas instead of averaged. Differentiate trainers.replica_loss(loss).",
+        stacklevel=1,
+    )

@@ -1,0 +1,144 @@
+"""Averages a step's results over a data set."""
+
+import collections
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainers import batches
+from trainers.placement import Placement, place
+from trainers.replicas import batch_size
+from trainers.results import as_floats, as_tensors
+from trainers.stepper import compile_step
+
+
+@dataclasses.dataclass(frozen=True)
+class Occasion:
+    """What a Trainer tells the Evaluators that its `evaluate` calls, however they are wrapped.
+
+    Attributes:
+        number: How many evaluations the run has had.
+        between_batches: May raise, to abandon the evaluation.
+    """
+
+    mode: str = "graph"
+    placement: Placement = dataclasses.field(default_factory=Placement)
+    number: int = 0
+    between_batches: Callable[[], None] = lambda: None
+
+
+occasion: contextvars.ContextVar[Occasion] = contextvars.ContextVar("occasion")
+_ALONE = Occasion()
+
+
+class Evaluator:
+    """A callable that runs `step` on every batch of `data`, and returns the averages.
+
+    Under a Trainer it takes the Trainer's mode and strategy. Alone it runs in graph mode.
+
+    Args:
+        step: Takes a batch. Returns a dict of scalars, each a mean over that batch, or None.
+        data: A finite `tf.data.Dataset`, a re-iterable of batches, or a function that returns one.
+        weight: What a batch counts for: a function of the batch, or the key of one of the step's
+            results, which is then left out. By default, the batch's size.
+        metrics: Keras metrics that `step` updates, in a list or by name. They are reset before the
+            first batch and read after the last.
+        before: Called first, for instance to clear an RNN's carry.
+        strategy: For use without a Trainer.
+    """
+
+    def __init__(
+        self,
+        step: Callable,
+        data: Any,
+        *,
+        weight: Callable | str | None = None,
+        metrics: Sequence[keras.Metric] | Mapping[str, keras.Metric] | None = None,
+        before: Callable[[], object] | None = None,
+        strategy: tf.distribute.Strategy | None = None,
+    ) -> None:
+        if not batches.is_function(data):
+            _check_data(data)
+            if isinstance(data, Iterator):
+                raise ValueError(
+                    "The Evaluator's data is an iterator, which can be read only once. "
+                    "Pass a list, or a function that makes a new iterator."
+                )
+        if isinstance(metrics, keras.Metric):
+            metrics = [metrics]
+        self._step = step
+        self._passes = batches.Passes(data)
+        self._weight = weight
+        self._metrics = (
+            metrics if isinstance(metrics, Mapping) else {m.name: m for m in metrics or ()}
+        )
+        self._before = before
+        self._placement = strategy and place(strategy, "graph")
+        self._compiled: dict[tuple[str, Placement], Callable] = {}
+
+    def __call__(self) -> dict[str, float]:
+        now = occasion.get(_ALONE)
+        placement = self._placement or now.placement
+        if (key := (now.mode, placement)) not in self._compiled:
+            self._compiled[key] = self._compile(*key)
+        if self._before:
+            self._before()
+        for metric in self._metrics.values():
+            metric.reset_state()
+
+        sums: dict[str, float] = collections.defaultdict(float)
+        total, count = 0.0, 0
+        for weighted, weight in placement.map(self._compiled[key], self._open(now.number)):
+            now.between_batches()
+            total, count = total + float(weight), count + 1
+            for name, value in weighted.items():
+                sums[name] += float(value)
+        if not count or (sums and not total):
+            found = "a total weight of 0" if count else "no batches"
+            raise ValueError(f"The Evaluator's data has {found}, so there is nothing to average.")
+        return {name: value / total for name, value in sums.items()} | self._read_metrics()
+
+    def _open(self, number: int) -> Iterator:
+        if batches.is_function(self._passes.data):
+            data = self._passes.data()
+            _check_data(data)
+            return batches.Passes(data).open(0)
+        return self._passes.open(number)
+
+    def _compile(self, mode: str, placement: Placement) -> Callable:
+        def weighed(batch: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+            results = as_tensors(self._step(batch), "The Evaluator's step")
+            weight = tf.cast(self._weigh(batch, results), tf.float64)
+            # A replica without examples has a mean of NaN and a weight of 0.
+            return {k: tf.math.multiply_no_nan(v, weight) for k, v in results.items()}, weight
+
+        step = compile_step(placement.summed(weighed), mode)
+        data = self._passes.data
+        if mode == "eager" or placement.is_remote or not isinstance(data, tf.data.Dataset):
+            return step
+        # One graph for all of the dataset's shapes.
+        return step.get_concrete_function(data.element_spec)  # type: ignore[attr-defined]
+
+    def _weigh(self, batch: Any, results: dict[str, tf.Tensor]) -> Any:
+        if not isinstance(self._weight, str):
+            return (self._weight or batch_size)(batch)
+        if self._weight not in results:
+            raise ValueError(f"weight is {self._weight!r}, but the step returns {list(results)}.")
+        return results.pop(self._weight)
+
+    def _read_metrics(self) -> dict[str, float]:
+        values = {}
+        for name, metric in self._metrics.items():
+            result = metric.result()
+            values |= as_floats(result if isinstance(result, Mapping) else {name: result}, name)
+        return values
+
+
+def _check_data(data: Any) -> None:
+    batches.check_batches(data, "The Evaluator's data")
+    if batches.length(data) == float("inf"):
+        raise ValueError("The Evaluator's data never ends; drop its repeat(), or add take(n).")

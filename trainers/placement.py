@@ -1,0 +1,58 @@
+"""Where steps run. This is the single device; `distribution` has the strategies."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+
+class Placement:
+    """Runs steps in this process, on one device.
+
+    Attributes:
+        is_chief: This process writes the run's files.
+        is_remote: Steps are sent to other processes through `map`.
+        has_peers: Other processes run this same loop, and must do everything in step with it.
+    """
+
+    is_chief = True
+    is_remote = False
+    has_peers = False
+    replicas = 1
+
+    def scope(self) -> contextlib.AbstractContextManager:
+        """Where to make the variables that steps read."""
+        return contextlib.nullcontext()
+
+    def for_training(self, step: Callable) -> Callable:
+        """Makes `step` take a global batch, and return its results averaged over that."""
+        return step
+
+    def summed(self, function: Callable) -> Callable:
+        """Makes `function` take a global batch, and return its results summed over replicas."""
+        return function
+
+    def map(self, function: Callable, batches: Iterable) -> Iterable:
+        """The results of a function from one of those two methods, for each batch in order."""
+        return map(function, batches)
+
+    def highest(self, *values: int) -> tuple[int, ...]:
+        """The highest that any peer has of each value. Every peer must call this."""
+        return values
+
+    def gather_copies(self, variables: dict[str, tf.Variable]) -> dict[str, Any]:
+        """The peers' copies of these variables, where they differ. Every peer must call this."""
+        return {}
+
+    def assign_copies(self, variables: dict[str, tf.Variable], copies: dict[str, Any]) -> None:
+        """Takes this process's share of what `gather_copies` returned."""
+
+
+def place(strategy: tf.distribute.Strategy | None, mode: str) -> Placement:
+    """The placement for a user's `strategy` argument."""
+    if strategy is None:
+        return Placement()
+    from trainers import distribution
+
+    return distribution.place(strategy, mode)

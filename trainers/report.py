@@ -1,0 +1,62 @@
+"""What hooks are given, and what `Trainer.train` returns."""
+
+import dataclasses
+from collections.abc import Callable
+
+from summaries import SummaryWriter
+
+
+@dataclasses.dataclass(kw_only=True)
+class Report:
+    """The run at one step.
+
+    Attributes:
+        step: The number of finished updates.
+        epoch: The number of finished epochs.
+        train: The mean of each of the step's results since the last summary.
+        eval: The results of the evaluation, or None unless one just ran.
+        writer: Writes to `train/`, at this step.
+        eval_writer: Writes to `eval/`, at this step.
+        logdir: The run's folder, if it has one.
+        provisional: This call is made only because the run ends here. Whatever the hook changes
+            is undone, and what it logs is hidden if training continues.
+        stopped: A hook has ended the run.
+    """
+
+    step: int
+    epoch: int
+    train: dict[str, float]
+    eval: dict[str, float] | None
+    writer: SummaryWriter = dataclasses.field(repr=False)
+    eval_writer: SummaryWriter = dataclasses.field(repr=False)
+    logdir: str | None = None
+    provisional: bool = False
+    stopped: bool = False
+    _logs: bool = dataclasses.field(default=True, repr=False)
+    _has_evaluator: bool = dataclasses.field(default=True, repr=False)
+
+    def stop(self) -> None:
+        """Ends the run at this step, for good: the stop is saved with it."""
+        self.stopped = True
+
+    def metric(self, name: str) -> float | None:
+        """A result that is new at this step, or None if this step has no such summary.
+
+        A plain name means the evaluation's, or the step's in a run without evaluation. The
+        prefixes "train/" and "eval/" choose.
+        """
+        side, _, key = name.partition("/")
+        if side not in ("train", "eval"):
+            side, key = "eval" if self._has_evaluator else "train", name
+        if side == "eval" and not self._has_evaluator:
+            raise ValueError(f"The metric {name!r} needs a Trainer with evaluate=.")
+        results = self.eval if side == "eval" else self.train if self._logs else None
+        if results is None:
+            return None
+        if key not in results:
+            choices = ", ".join(f"{side}/{known}" for known in results) or "none"
+            raise ValueError(f"There is no metric {name!r}; this run has {choices}.")
+        return results[key]
+
+
+Hook = Callable[[Report], object]

@@ -1,0 +1,105 @@
+"""When to log, evaluate, save and stop, and how long the next compiled loop may be."""
+
+import dataclasses
+import math
+import numbers
+import time
+
+from trainers.feed import Feed
+
+SAVE_SECONDS = 600.0
+"""The time between saves in a run with no `save_every`."""
+
+LOOP_SECONDS = 0.5
+"""How long a compiled loop should take. Signals and the progress bar wait for its end."""
+
+
+def _check_count(name: str, value: object, lowest: int) -> None:
+    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < lowest):
+        raise ValueError(f"{name} is {value!r}; give a whole number, {lowest} or more.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cadence:
+    """Steps between summaries, evaluations and saves. None means at each epoch's end."""
+
+    log_every: int | None
+    evaluate_every: int | None
+    save_every: int | None
+
+    def __post_init__(self) -> None:
+        for name, every in vars(self).items():
+            _check_count(name, every, lowest=1)
+
+    def steps_to_next(self, step: int) -> float:
+        gaps = (every - step % every for every in vars(self).values() if every)
+        return min(gaps, default=math.inf)
+
+
+def is_due(every: int | None, step: int, feed: Feed) -> bool:
+    return feed.between_epochs if every is None else step % every == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a run ends, counted from its very start."""
+
+    steps: int | None
+    epochs: int | None
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("Give either steps= or epochs=, as the total for the whole run.")
+        for name, count in vars(self).items():
+            _check_count(name, count, lowest=0)
+
+    def is_reached(self, step: int, feed: Feed) -> bool:
+        if self.epochs is None:
+            return step >= (self.steps or 0)
+        return feed.finished_epochs >= self.epochs
+
+    def is_passed(self, step: int, feed: Feed) -> bool:
+        """Whether an earlier run with a higher target has gone beyond this one."""
+        if self.epochs is None:
+            return step > (self.steps or 0)
+        return feed.finished_epochs + (not feed.between_epochs) > self.epochs
+
+    def steps_left(self, step: int) -> float:
+        return math.inf if self.steps is None else self.steps - step
+
+    def last_step(self, step: int, feed: Feed) -> float | None:
+        """The step at which the run will end, if that is known."""
+        if self.epochs is None:
+            return self.steps
+        left = feed.steps_until(self.epochs)
+        if feed.is_empty or left == math.inf:
+            raise ValueError(f"epochs is {self.epochs}, but this data never ends; give steps=.")
+        return None if left is None else step + left
+
+
+class Clock:
+    """Everything that depends on time. It moves cuts and saves, and never a result."""
+
+    def __init__(self) -> None:
+        self.loop_length = 1
+        self._saved_at = time.monotonic()
+        self._steps = 0
+        self._seconds = 0.0
+
+    def record_loop(self, steps: int, seconds: float) -> None:
+        self._steps += steps
+        self._seconds += seconds
+        fitting = int(LOOP_SECONDS * steps / max(seconds, 1e-9))
+        self.loop_length = max(1, min(fitting, 8 * self.loop_length))
+
+    def take_rate(self) -> float | None:
+        """Steps a second spent in training, since this was last asked."""
+        rate = self._steps / self._seconds if self._seconds else None
+        self._steps, self._seconds = 0, 0.0
+        return rate
+
+    def record_save(self) -> None:
+        self._saved_at = time.monotonic()
+
+    def save_is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= SAVE_SECONDS

@@ -1,0 +1,46 @@
+"""The run's seed, and the seeds that are made from it."""
+
+import contextlib
+import hashlib
+import operator
+import random
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+def set_seed(seed: int) -> None:
+    """Seeds Python, NumPy, TensorFlow and Keras. Call it before making models and datasets."""
+    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+        raise ValueError(f"The seed is {seed!r}; give a whole number from 0 to {2**32 - 1}.")
+    keras.utils.set_random_seed(operator.index(seed))
+
+
+def current_seed() -> int:
+    """TensorFlow's global seed, however it was set, or its fixed default."""
+    return int(tf.compat.v1.random.get_seed(1)[0])
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 31-bit seed that is unrelated to that of any other parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seeds the global generators of Python and NumPy."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextlib.contextmanager
+def temporary_host_seed(seed: int) -> Iterator[None]:
+    """Seeds those generators inside, and puts them back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    seed_host(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

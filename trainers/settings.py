@@ -1,0 +1,81 @@
+"""What a run records about itself, to notice when a restart is not the same run."""
+
+import dataclasses
+import enum
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS")
+
+
+def as_json(config: Any) -> dict[str, Any]:
+    """A user's config as plain JSON values."""
+    try:
+        plain = json.loads(json.dumps({} if config is None else config, default=_simplify))
+    except TypeError as error:
+        raise TypeError(f"config cannot be stored: {error}") from None
+    if not isinstance(plain, dict):
+        raise TypeError(f"config is a {type(config).__name__}; give a dict or a dataclass.")
+    return plain
+
+
+def _simplify(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if type(value).__name__.endswith("Namespace"):
+        return vars(value)
+    raise TypeError(f"it holds a {type(value).__name__}. Use numbers, strings, lists and dicts.")
+
+
+def environment(replicas: int) -> dict[str, Any]:
+    """Whatever outside the program can change the last bits of a result."""
+    gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "tensorflow": tf.__version__,
+        "keras": keras.__version__,
+        "numpy": np.__version__,
+        "processor": _processor(),
+        "gpus": [details.get("device_name") for details in gpus],
+        "threads": tf.config.threading.get_intra_op_parallelism_threads() or cores,
+        "replicas": replicas,
+        **{name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ},
+    }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    match = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return match[1] if match else platform.machine()
+
+
+def differences(
+    saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
+) -> Iterator[str]:
+    """One phrase for each entry that is not the same."""
+    for key in {**saved, **now}:
+        if isinstance(saved.get(key), dict) and isinstance(now.get(key), dict):
+            yield from differences(saved[key], now[key], f"{prefix}{key}.")
+            continue
+        old, new = (json.dumps(side[key]) if key in side else "absent" for side in (saved, now))
+        if old != new:
+            yield f"{prefix}{key} was {old} and is now {new}"

@@ -90,6 +90,13 @@ class LocalFolder:
         finally:
             draft.unlink(missing_ok=True)
 
+    def remove_old_drafts(self) -> None:
+        """Removes what a killed `publish` left behind, once no writer can still be at it."""
+        for draft in self.path.glob(".draft-" + "[0-9a-f]" * 32):
+            with contextlib.suppress(OSError):
+                if time.time() - draft.stat().st_mtime > 3600:
+                    draft.unlink()
+
     def sync(self) -> None:
         """Makes the names of the folder's files durable, where the file system can."""
         with contextlib.suppress(OSError):

@@ -2,6 +2,8 @@
 
 import atexit
 import collections
+import contextlib
+import functools
 import math
 import os
 import sys
@@ -39,13 +41,14 @@ class EventLog:
         self.folder = folder
         self.closed = False
         self.abandoned = False  # set when nobody is left to close it
-        self.on_tick: Callable[[], None] | None = None
+        self._source: Callable[[], None] | None = None
         self._local = isinstance(folder, LocalFolder)
         self._max_queue = max_queue if self._local else math.inf
         self._flush_secs = flush_secs
-        self._own: set[str] = set()  # the streams that this log began
+        self._origin: Position | None = None  # its own events from before it was first armed
         self._reset(Stream(suffix, Position(inherited=max(folder.event_files(), default=""))))
         _logs.add(self)
+        _watch_exit()
 
     def append(self, record: bytes) -> None:
         with self._lock:
@@ -74,12 +77,18 @@ class EventLog:
             return self._armed or self._stream.start.plus(self._stream.name, self._size)
 
     def arm(self, position: Position | None) -> None:
-        """Makes the next record hide all since `position`; None hides all but this log's own."""
+        """Makes the next record hide all since `position`; None hides what earlier logs wrote."""
         with self._lock:
-            if position is None:
-                streams = self.position().streams
-                position = Position({name: streams[name] for name in self._own & set(streams)})
-            self._armed, self._attention = position, True
+            if self._origin is None:
+                self._seal()
+                self._origin = Position().plus(self._stream.name, self._size)
+            self._armed, self._attention = position or self._origin, True
+
+    def poll(self, source: Callable[[], None]) -> None:
+        """Has the timer call `source`, which may append."""
+        with self._lock:
+            self._source = source
+            self._start_timer()
 
     def flush(self) -> None:
         """Hands everything to the operating system, or uploads it."""
@@ -129,11 +138,7 @@ class EventLog:
         self._error: Exception | None = None
         self._timer: threading.Thread | None = None
         self._stop = threading.Event()
-        self._begin(stream)
-
-    def _begin(self, stream: Stream) -> None:
         self._stream, self._size = stream, 0
-        self._own.add(stream.name)
 
     def _prepare(self) -> None:
         if self.closed:
@@ -141,13 +146,18 @@ class EventLog:
         if self._armed:
             target, self._armed = self._armed, None
             if target != self.position() or not self._size:
-                self._begin(Stream(self._stream.suffix, target, rewinds=True))
+                self._stream, self._size = Stream(self._stream.suffix, target, rewinds=True), 0
                 self._warn_of_rivals()
+        self._start_timer()
+        self._attention = False
+
+    def _start_timer(self) -> None:
         if not self._timer:
             self._timer = threading.Thread(target=self._tick, name="summaries", daemon=True)
-            self._timer.start()
-            _watch_exit()
-        self._attention = False
+            try:
+                self._timer.start()
+            except RuntimeError:  # the interpreter is shutting down
+                self._max_queue = 0
 
     def _warn_of_rivals(self) -> None:
         def identity(log: EventLog) -> tuple[str, str]:
@@ -182,32 +192,34 @@ class EventLog:
                 self._backlog = collections.deque([merged, *list(self._backlog)[len(batches) :]])
 
     def _tick(self) -> None:
-        synced, synced_size = time.monotonic(), 0
+        synced = time.monotonic()
         while not self._stop.wait(min(TICK_SECS, max(self._flush_secs, 0.01))):
             try:
-                if self.on_tick:
-                    self.on_tick()
-                self.position()
-                full = not self._local and self._size - synced_size >= SEGMENT_BYTES
+                if self._source:
+                    self._source()
                 if self.abandoned:
                     self.close()
-                elif full or time.monotonic() - synced >= self._flush_secs:
-                    synced, synced_size = time.monotonic(), self._size
+                elif time.monotonic() - synced >= self._flush_secs:
+                    synced = time.monotonic()
                     self.sync()
-                elif self._local:
+                elif self._local or self._waiting_bytes() >= SEGMENT_BYTES:
                     self.flush()
             except Exception as error:
-                self._error = error
+                self._error = error  # for the next `append` to raise
+
+    def _waiting_bytes(self) -> int:
+        with self._lock:
+            self._seal()
+            return sum(len(item.data) for item in list(self._backlog) if isinstance(item, _Batch))
 
 
 def _after_fork() -> None:
     """Leaves what is queued to the parent. The child writes through, as it may skip `atexit`."""
-    _watched.clear()
     for log in list(_logs):
         log._lock = threading.RLock()
         log._sink.close()
         log._reset(Stream(log._stream.suffix, log.position()), log._armed)
-        log.on_tick = None
+        log._source = None
         if log._local:
             log._max_queue = 0
 
@@ -217,25 +229,19 @@ def _at_exit() -> None:
     for log in list(_logs):
         log._max_queue = 0
         try:
-            if log.on_tick and not log.closed:
-                log.on_tick()
+            if log._source and not log.closed:
+                log._source()
             log.sync()
         except Exception as error:
-            print(f"Events for {log.folder} were lost at exit: {error}", file=sys.stderr)
+            print(f"Events for {log.folder} could not be stored at exit: {error}", file=sys.stderr)
 
 
-_watched: set[str] = set()
-
-
+@functools.cache
 def _watch_exit() -> None:
-    if "atexit" not in _watched:
-        _watched.add("atexit")
-        atexit.register(_at_exit)
-    # The children of `multiprocessing` run its finalizers in place of `atexit`.
-    if (util := sys.modules.get("multiprocessing.util")) and "multiprocessing" not in _watched:
-        _watched.add("multiprocessing")
-        util.Finalize(None, _at_exit, exitpriority=0)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    atexit.register(_at_exit)
+    # This private hook runs earlier, while uploads can still use thread pools. It also runs in
+    # the children of `multiprocessing`, which skip `atexit`.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)

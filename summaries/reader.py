@@ -118,9 +118,12 @@ class Run:
     def _find(self, tag: str, kind: str) -> np.ndarray:
         if (points := self._points.get(Tag(tag, kind))) is not None:
             return points
+        folder = self._index.folder
+        if not self._index.files and (below := folder.runs()):
+            raise KeyError(f"{folder} has no events of its own; read one of {below!s:.300} in it.")
         others = [name for name, its in self._points if its == kind]
         hint = f"its kind is {self.tags[tag]}" if tag in self.tags else f"it has {others!s:.300}"
-        raise KeyError(f"{self._index.folder} has no {kind} {tag!r}; {hint}.")
+        raise KeyError(f"{folder} has no {kind} {tag!r}; {hint}.")
 
     def _load(self, tag: str, kind: str, decode: Callable[[Any], Any]) -> Series[list]:
         points = self._find(tag, kind)

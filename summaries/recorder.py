@@ -1,12 +1,13 @@
 """The part of the writer that is the same for every kind: step, cadence, state and lifetime."""
 
 import contextlib
+import functools
 import operator
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -16,7 +17,16 @@ from summaries.history import Position
 from summaries.log import EventLog
 from summaries.relay import Relay
 
+_T = TypeVar("_T")
 Encoder = Callable[..., Sequence[Summary.Value]]
+
+# One for all writers, and taken around a fork, so that no child inherits it locked.
+_step_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    _release = _step_lock.release
+    os.register_at_fork(
+        before=_step_lock.acquire, after_in_parent=_release, after_in_child=_release
+    )
 
 
 @tracing.unconverted
@@ -34,7 +44,6 @@ class Recorder:
             raise ValueError(f"{filename_suffix=} must be text that can end a file's name.")
         self.logdir = None if logdir is None else os.fspath(logdir)
         self._step = 0
-        self._step_lock = threading.RLock()
         self._step_tensor: Any = None
         self._every = 1
         self._traced_every: int | None = None  # from a `record_every` inside a traced function
@@ -51,12 +60,12 @@ class Recorder:
     def global_step(self) -> int:
         """The step at which values are logged unless they bring their own."""
         tracing.refuse("global_step", "Use writer.step_tensor there.")
-        return self._step if self._step_tensor is None else int(self._step_tensor.numpy())
+        return self._step if self._step_tensor is None else int(self._step_tensor)
 
     @global_step.setter
     def global_step(self, step: int) -> None:
         tracing.refuse("global_step", "Assign to writer.step_tensor there.")
-        with self._step_lock:
+        with _step_lock:
             self._step = _checked_step(step)
             if self._step_tensor is not None:
                 self._step_tensor.assign(self._step, read_value=False)
@@ -64,7 +73,7 @@ class Recorder:
     @property
     def step_tensor(self) -> Any:
         """`global_step` as an int64 variable on the CPU, for compiled code to read or assign."""
-        with self._step_lock:
+        with _step_lock:
             if self._step_tensor is None:
                 self._step_tensor = tracing.new_counter(self._step)
             return self._step_tensor
@@ -74,7 +83,7 @@ class Recorder:
         if tracing.active():
             tracing.advance(self.step_tensor)
             return
-        with self._step_lock:
+        with _step_lock:
             if self._step_tensor is None:
                 self._step += 1
             else:
@@ -100,10 +109,13 @@ class Recorder:
     @contextlib.contextmanager
     def as_default(self) -> Iterator[Self]:
         """Within this scope, `tf.summary` calls go to this writer, by default at its step."""
+        if self._log is None:
+            with tracing.discard_tf_summaries():
+                yield self
+            return
         if self._relay is None:
             self._relay = Relay(self._relayed)
-            if self._log:
-                self._log.on_tick = self._relay.drain
+            self._log.poll(self._relay.drain)
         try:
             with self._relay.writer.as_default(step=self.step_tensor):
                 yield self
@@ -166,10 +178,7 @@ class Recorder:
         if self._log is None:
             return
         log, every = self._log, self._traced_every
-
-        def check(*inputs: Any) -> Sequence[Summary.Value]:
-            with naming(tag):
-                return encode(tag, *inputs)
+        check = functools.partial(naming, tag, encode, tag)
 
         def write(step: int, *inputs: Any) -> None:
             if step % (every or self._every) == 0 and (values := check(*inputs)):
@@ -187,8 +196,7 @@ class Recorder:
         return None if number % self._every else number
 
     def _step_for(self, tag: str, step: Any) -> int:
-        with naming(tag):
-            return self.global_step if step is None else _checked_step(step)
+        return self.global_step if step is None else naming(tag, _checked_step, step)
 
     def _relayed(self, step: int, record: bytes) -> None:
         if self._log and step % self._every == 0:
@@ -199,11 +207,10 @@ class Recorder:
             self._relay.drain()
 
 
-@contextlib.contextmanager
-def naming(tag: str) -> Iterator[None]:
-    """Adds the tag to the errors of an encoder."""
+def naming(tag: str, function: Callable[..., _T], *args: Any) -> _T:
+    """Returns `function(*args)`, and adds the tag to its errors."""
     try:
-        yield
+        return function(*args)
     except ValueError as error:
         raise ValueError(f"Cannot log {tag!r}: {error}.") from None
 

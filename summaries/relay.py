@@ -7,13 +7,13 @@ import os
 import shutil
 import tempfile
 import threading
-import weakref
 from collections.abc import Callable
 
 from tensorboard.compat.proto.event_pb2 import Event
 
 from summaries import records
 from summaries.folders import LocalFolder
+from summaries.index import warn_of_damage
 
 
 class Relay:
@@ -28,20 +28,20 @@ class Relay:
         self._pid = os.getpid()
         with tf.init_scope(), tf.device("/device:CPU:0"):
             self.writer = tf.summary.create_file_writer(str(self._folder), max_queue=1000)
-        self._remove = weakref.finalize(self, _remove, self._folder, self._pid)
-        # Exit handlers run last to first: this one has to come before the folder goes.
-        atexit.register(self.drain)
+        self._closed = False
+        atexit.register(self.close)
 
     def drain(self) -> None:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if not self._remove.alive:
+            if self._closed:
                 return
             self.writer.flush()
             for name, size in self._folder.event_files().items():
                 read = functools.partial(self._folder.read, name)
-                for block in records.read_blocks(read, self._offsets.get(name, 0), size, print):
+                report = functools.partial(warn_of_damage, f"{self._folder}/{name}")
+                for block in records.read_blocks(read, self._offsets.get(name, 0), size, report):
                     for i, (start, end) in enumerate(itertools.pairwise(block.bounds.tolist())):
                         event = Event.FromString(block.payload(i))
                         self._offsets[name] = block.offset + end
@@ -49,14 +49,11 @@ class Relay:
                             self._deliver(event.step, block.data[start:end])
 
     def close(self) -> None:
-        self.drain()
-        atexit.unregister(self.drain)
-        if os.getpid() == self._pid:
-            with self._lock:
-                self.writer.close()
-                self._remove()
-
-
-def _remove(folder: LocalFolder, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder.path, ignore_errors=True)
+        if os.getpid() != self._pid or self._closed:
+            return
+        with self._lock:
+            self.drain()
+            self._closed = True
+            self.writer.close()
+            shutil.rmtree(self._folder.path, ignore_errors=True)
+        atexit.unregister(self.close)

@@ -65,6 +65,7 @@ class FileSink:
 
     def _open(self, stream: Stream) -> io.FileIO:
         self._name = file_name(stream, after=max(self._folder.event_files(), default=""))
+        self._folder.remove_old_drafts()
         # A rewind counts whole or not at all, even if the power fails.
         opening = rewind.opening(self._folder, stream, self._end)
         self._folder.publish(self._name, opening, durable=stream.rewinds)

@@ -66,6 +66,12 @@ def record_tf_summaries_every(counter: Any, n: int) -> Any:
     return tf.summary.record_if(lambda: counter % n == 0)
 
 
+def discard_tf_summaries() -> Any:
+    import tensorflow as tf
+
+    return tf.summary.create_noop_writer().as_default()
+
+
 def call_later(
     write: Callable[..., None],
     check: Callable[..., Any],

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from summaries import decoders, events, projector, tracing
+from summaries import events, projector, tracing
 from summaries.encoders import (
     audio,
     basic,
@@ -52,8 +52,7 @@ class SummaryWriter(Recorder):
             step = self._step_for(tag, step)
         if step % self._every == 0:
             if not isinstance(tensor, float):
-                with naming(tag):
-                    tensor = basic.number(tensor)
+                tensor = naming(tag, basic.number, tensor)
             self._log.append(events.scalar_record(tag, tensor, step))
 
     def scalars(
@@ -65,11 +64,8 @@ class SummaryWriter(Recorder):
         if self._log and not tracing.active():
             if (step := self._due(family or "scalars", step)) is None:
                 return
-            numbers = {}
-            for name, value in mapping.items():  # so that a bad entry logs none of them
-                with naming(_tag(name, family)):
-                    numbers[name] = basic.number(value)
-            mapping = numbers
+            # All are checked first, so that a bad entry logs none of them.
+            mapping = {k: naming(_tag(k, family), basic.number, v) for k, v in mapping.items()}
         for name, value in mapping.items():
             self.scalar(name, value, family, step=step)
 
@@ -216,9 +212,7 @@ class SummaryWriter(Recorder):
         self, module: Any, family: str | None = "weights", *, buckets: int = 30, step: Any = None
     ) -> None:
         """Logs a histogram of each weight of a model, or of a list or dict of variables."""
-        with naming(family or "weights"):
-            named = model.named_weights(module)
-        for name, weight in named.items():
+        for name, weight in naming(family or "weights", model.named_weights, module).items():
             self.histogram(name, weight, family, buckets=buckets, step=step)
 
     def graph(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -228,8 +222,7 @@ class SummaryWriter(Recorder):
         """
         tracing.refuse("graph()")
         if self._log:
-            with naming(decoders.GRAPH_TAG):
-                graph = model.graph_def(function, args, kwargs)
+            graph = naming("graph", model.graph_def, function, args, kwargs)
             self._log.append(events.record(self.global_step, graph_def=graph))
 
     def embedding(
@@ -247,18 +240,16 @@ class SummaryWriter(Recorder):
         tag = _tag(name, family)
         if self._log and (step := self._due(tag, step)) is not None:
             stem = projector.ASSETS + secrets.token_hex(8)
-            with naming(tag):
-                value, files = embedding.embedding(tag, step, stem, vectors, labels, images)
+            inputs = tag, step, stem, vectors, labels, images
+            value, files = naming(tag, embedding.embedding, *inputs)
             job = functools.partial(projector.add, entry=value.tensor.string_val[0], files=files)
             self._log.append_with(events.summary_record([value], step), job)
 
     def _record_always(self, encode: Encoder, tag: str, step: Any, value: Any) -> None:
         """Logs what describes the whole run, which `record_every` must not skip."""
         if self._log:
-            step = self._step_for(tag, step)
-            with naming(tag):
-                values = encode(tag, value)
-            self._log.append(events.summary_record(values, step))
+            values = naming(tag, encode, tag, value)
+            self._log.append(events.summary_record(values, self._step_for(tag, step)))
 
     @functools.cached_property
     def _warned(self) -> set[str]:

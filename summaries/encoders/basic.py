@@ -13,6 +13,8 @@ from summaries import tensors
 
 
 def number(value: Any) -> float:
+    if isinstance(value, float | int | np.floating):
+        return float(value)
     array = tensors.to_numbers(value)
     if array.size != 1:
         raise ValueError(f"expected one number, got {tensors.describe(array)}; reduce it first")

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from summaries import tensors
 from summaries.encoders import basic
 
-_CHUNK = 1 << 15  # values at a time, so that the work stays in the processor's cache
+_CHUNK = 1 << 17  # values at a time, so that the work stays in the processor's cache
 
 
 def histogram(
@@ -25,14 +25,17 @@ def histogram(
         values = finite
         low, high = _range(values)
     edges = _edges(low, high, buckets)
-    below = np.zeros(len(edges) - 2, np.int64)  # how many values lie below each inner edge
+    inner = edges[1:-1]
+    if values.dtype == np.float32 and 1e-15 < max(-low, high) < 1e15:
+        inner = _round_up(inner)  # float32 is twice as quick, and has room for these squares
+    below = np.zeros(len(inner), np.int64)
     total = squares = 0.0
     with np.errstate(over="ignore", invalid="ignore"):
         for start in range(0, values.size, _CHUNK):
-            chunk = np.sort(values[start : start + _CHUNK]).astype(np.float64, copy=False)
-            below += chunk.searchsorted(edges[1:-1])
-            total += chunk.sum()
-            squares += np.einsum("i,i", chunk, chunk)
+            chunk = values[start : start + _CHUNK].astype(inner.dtype, copy=False)
+            below += _count_below(chunk, inner)
+            total += float(np.einsum("i->", chunk))
+            squares += float(np.einsum("i,i", chunk, chunk))
     histo = {
         "min": low,
         "max": high,
@@ -44,6 +47,19 @@ def histogram(
         "bucket": [0, *np.diff(below, prepend=0, append=values.size).tolist()],
     }
     return [Summary.Value(tag=tag, histo=histo)]
+
+
+def _count_below(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Compares, and so is exact where arithmetic would round a value across an edge."""
+    if len(edges) > 40 or len(values) < 10_000:
+        return np.sort(values).searchsorted(edges)
+    return np.array([np.count_nonzero(values < edge) for edge in edges], np.int64)
+
+
+def _round_up(edges: np.ndarray) -> np.ndarray:
+    """Returns float32 edges that have the same float32 values below them."""
+    nearest = edges.astype(np.float32)
+    return np.where(nearest < edges, np.nextafter(nearest, np.float32(np.inf)), nearest)
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:

@@ -131,7 +131,7 @@ class Evaluator:
         return results.pop(self._weight)
 
     def _read_metrics(self) -> dict[str, float]:
-        values = {}
+        values: dict[str, float] = {}
         for name, metric in self._metrics.items():
             result = metric.result()
             values |= as_floats(result if isinstance(result, Mapping) else {name: result}, name)

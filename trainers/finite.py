@@ -10,7 +10,7 @@ from trainers.errors import NonFiniteError
 
 
 class FiniteCheck:
-    """Raises if a trainable variable of a state is not finite. It looks on the variable's device."""
+    """Raises if a trainable variable of a state is not finite. It looks on their device."""
 
     def __init__(self) -> None:
         self._compiled: dict[tuple[int, ...], Callable] = {}

@@ -16,7 +16,7 @@ from trainers.run import OWN, Run
 from trainers.settings import differences, environment
 from trainers.stepper import Stepper
 
-_LEDGER = f"{OWN}/ledger"
+LEDGER = f"{OWN}/ledger"
 
 
 class Keeper:
@@ -107,7 +107,7 @@ class Keeper:
         run, self._is_recorded = self._run, False
         # The ledger says how to rebuild the data, the data builds the model, and only then is
         # there a place for the rest.
-        self.saved_step = self._ask_chief(lambda manager: manager.restore(only=_LEDGER))
+        self.saved_step = self._ask_chief(lambda manager: manager.restore(only=LEDGER))
         if self._manager and self.saved_step is not None:
             self._resume(self._manager, self.saved_step)
         elif self._has_trained:
@@ -123,7 +123,7 @@ class Keeper:
     def _resume(self, manager: CheckpointManager, step: int) -> None:
         run = self._run
         if not run.placement.is_chief:
-            manager.restore(step, only=_LEDGER)
+            manager.restore(step, only=LEDGER)
         position = run.ledger.position
         self._compare_settings()
         with run.abandoning():

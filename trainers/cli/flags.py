@@ -1,11 +1,11 @@
 """Turns dataclasses and functions into flags."""
 
 import contextlib
-import functools
 import inspect
 import io
 import re
-from collections.abc import Mapping
+import typing
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tyro
@@ -21,13 +21,8 @@ def parse(target: Any, args: list[str], command: str, description: str | None = 
     complaint = io.StringIO()
     with contextlib.ExitStack() as parsing:
         parsing.enter_context(contextlib.redirect_stderr(complaint))
-        if inspect.isroutine(function := target):
-
-            @functools.wraps(function)
-            def target(*positional: Any, **named: Any) -> Any:
-                parsing.close()
-                return function(*positional, **named)
-
+        if inspect.isroutine(target):
+            target = _after(parsing.close, target)
         try:
             return tyro.cli(target, args=args, prog=prog, description=description, config=_STYLE)
         except SystemExit as stop:
@@ -36,6 +31,21 @@ def parse(target: Any, args: list[str], command: str, description: str | None = 
     _title, _, body = _DECORATION.sub("", complaint.getvalue()).partition("\n")
     cause = _ELABORATION.split(" ".join(body.split()))[0].rstrip(". ")
     raise ValueError(f"{cause}. See `{prog} --help`.")
+
+
+def _after(action: Callable[[], object], function: Callable) -> Callable:
+    """A function with the same flags and help, which first runs `action`."""
+
+    def call(*positional: Any, **named: Any) -> Any:
+        action()
+        return function(*positional, **named)
+
+    call.__doc__, call.__annotations__ = (
+        function.__doc__,
+        typing.get_type_hints(function, include_extras=True),
+    )
+    call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return call
 
 
 def pick_model(command: str, args: list[str], choices: Mapping[str, str]) -> str | None:

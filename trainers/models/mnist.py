@@ -14,7 +14,7 @@ from trainers.datasets import idx, pictures
 from trainers.models.common import Facts, announce, grid, require_positive
 from trainers.models.trained import Trained
 
-TARGET = {"epochs": 10}
+TARGET = {"epochs": 5}
 DOWNLOADS = {"data": "mnist"}
 DISTRIBUTED = True
 

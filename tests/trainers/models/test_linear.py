@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from tests.trainers.models.cases import Case
+from trainers import cli, models
+from trainers.datasets import table
+
+
+def rows(folder):
+    (folder / "rows.csv").write_text("X3;x1;x2\n0;1;0\n")  # -2 + 0.5
+    return [str(folder / "rows.csv")]
+
+
+def found_the_coefficients(runs):
+    tags = ["weights/x1", "weights/x2", "weights/x3", "bias"]
+    found = [runs["train"].scalars(tag).values[-1] for tag in tags]
+    return np.allclose(found, [-2, 4, 1, 0.5], atol=0.01, rtol=0)
+
+
+CASE = Case(
+    config={},
+    steps=200,
+    learned=found_the_coefficients,
+    tags={"train/loss": "scalar", "train/weights/x1": "scalar", "eval/loss": "scalar"},
+    predict=rows,
+    prints=r"^-1\.(49|5)",
+)
+
+
+@pytest.mark.parametrize("name", ["boston_house_prices.csv", "winequality-white.csv"])
+def test_comes_within_two_percent_of_least_squares(name, real_data, tmp_path, capsys):
+    linear, path = models.load("linear"), real_data / "regression" / name
+    trainer = models.make_trainer("linear", linear.Config(path), logdir=tmp_path)
+    report = trainer.train(**linear.TARGET)
+    assert cli.main(["predict", str(tmp_path), str(path)]) == 0
+
+    values = table.read(path).values
+    x, y = np.column_stack([values[:, :-1], np.ones(len(values))]), values[:, -1]
+    least = np.mean((x @ np.linalg.lstsq(x, y)[0] - y) ** 2)
+    error = np.mean((np.array(capsys.readouterr().out.split(), float) - y) ** 2)
+    assert least <= error <= 1.02 * least
+    assert report.eval["loss"] == pytest.approx(error, rel=1e-4)

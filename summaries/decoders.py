@@ -51,7 +51,7 @@ class Image(NamedTuple):
         import PIL.Image
 
         image = PIL.Image.open(io.BytesIO(self.data))
-        return np.atleast_3d(image.convert("RGB") if image.mode == "P" else image)
+        return np.atleast_3d(np.array(image.convert("RGB") if image.mode == "P" else image))
 
 
 class Audio(NamedTuple):

@@ -50,6 +50,23 @@ class EventLog:
         _logs.add(self)
         _watch_exit()
 
+    def _reset(self, stream: Stream, armed: Position | None = None) -> None:
+        """Sets up all that a forked child must not share with its parent."""
+        # `_lock` guards the queue and the position, and is never held during I/O.
+        self._lock, self._writing = threading.RLock(), threading.RLock()
+        self._syncing = threading.RLock()
+        folder = self.folder
+        self._sink = FileSink(folder) if isinstance(folder, LocalFolder) else SegmentSink(folder)
+        self._queue: list[bytes] = []
+        self._backlog: collections.deque[_Batch | Callable[[Folder], None]] = collections.deque()
+        self._armed = armed
+        self._attention = True  # whether `_prepare` has work to do
+        self._error: Exception | None = None
+        self._timer: threading.Thread | None = None
+        self._stop = threading.Event()
+        self._stream = stream
+        self._size = 0  # of the stream, without the queue
+
     def append(self, record: bytes) -> None:
         with self._lock:
             if self._attention:
@@ -101,10 +118,15 @@ class EventLog:
                 if not self._backlog:
                     break
                 item = self._backlog[0]
-                if isinstance(item, _Batch):
-                    self._sink.write(*item)
-                else:
-                    item(self.folder)
+                try:
+                    if isinstance(item, _Batch):
+                        self._sink.write(*item)
+                    else:
+                        item(self.folder)
+                except OSError as error:
+                    if error.errno and not error.filename:
+                        error.filename = str(self.folder)
+                    raise
                 self._backlog.popleft()
             self._error = None
 
@@ -124,21 +146,6 @@ class EventLog:
         self.sync()
         with self._writing:
             self._sink.close()
-
-    def _reset(self, stream: Stream, armed: Position | None = None) -> None:
-        # `_lock` guards the queue and the position, and is never held during I/O.
-        self._lock, self._writing = threading.RLock(), threading.RLock()
-        self._syncing = threading.RLock()
-        folder = self.folder
-        self._sink = FileSink(folder) if isinstance(folder, LocalFolder) else SegmentSink(folder)
-        self._queue: list[bytes] = []
-        self._backlog: collections.deque[_Batch | Callable[[Folder], None]] = collections.deque()
-        self._armed = armed
-        self._attention = True  # whether `_prepare` has work to do
-        self._error: Exception | None = None
-        self._timer: threading.Thread | None = None
-        self._stop = threading.Event()
-        self._stream, self._size = stream, 0
 
     def _prepare(self) -> None:
         if self.closed:

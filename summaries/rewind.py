@@ -32,7 +32,7 @@ def opening(folder: Folder, stream: Stream, offset: int) -> Iterator[bytes]:
 
     marker, repeats = b"", survivors[:0]
     if len(changed):
-        step = int(changed["step"].min())
+        step = _cut(survivors, int(changed["step"].min()))
         marker = b"".join(_forget(index, np.unique(changed["tag"]).tolist(), step))
         repeats = _one_a_record(survivors[survivors["step"] >= step])
     size = len(marker) + int(repeats["size"].sum())
@@ -49,6 +49,17 @@ def _new_limits(index: Index, stream: Stream) -> dict[str, int]:
     wanted = dict.fromkeys(sorted(own - inherited - {stream.name}), 0) | stream.start.streams
     current = index.limits()
     return {name: size for name, size in wanted.items() if current.get(name) != size}
+
+
+def _cut(survivors: np.ndarray, step: int) -> int:
+    """Lowers `step` until repeating the points from it on keeps each tag's points in order."""
+    by_tag = survivors.take(np.argsort(survivors["tag"], kind="stable"))
+    tags, steps = by_tag["tag"], by_tag["step"]
+    back = np.flatnonzero((tags[1:] == tags[:-1]) & (steps[1:] < steps[:-1]))
+    for high, low in sorted(zip(steps[back], steps[back + 1], strict=True), reverse=True):
+        if low < step <= high:
+            step = int(low)
+    return step
 
 
 def _forget(index: Index, tags: list[int], step: int) -> Iterator[bytes]:

@@ -40,9 +40,11 @@ def to_array(value: Any) -> np.ndarray:
 
         sparse = isinstance(value, tf.SparseTensor)
         value = tf.sparse.to_dense(value) if sparse else tf.convert_to_tensor(value)
+    if hasattr(value, "numpy") and getattr(value, "ndim", 0) == 0:
+        value = value.numpy()  # `asarray` fails on TensorFlow's bfloat16 scalars
     if isinstance(value, str | bytes):
         return np.array(value, object)  # NumPy's own strings lose trailing zeros
-    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "numpy"):
         value = [to_array(item) for item in value]
     try:
         array = np.asarray(value)

@@ -10,7 +10,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from summaries import tensors
 from summaries.encoders import basic
 
-_CHUNK = 1 << 17  # values at a time, so that the work stays in the processor's cache
+_CHUNK = 1 << 16  # values at a time, so that the work stays in the processor's cache
+_MARGIN = 1e-3  # of a bucket: far more than float32's rounding can move a value
 
 
 def histogram(
@@ -25,15 +26,16 @@ def histogram(
         values = finite
         low, high = _range(values)
     edges = _edges(low, high, buckets)
-    inner = edges[1:-1]
-    if values.dtype == np.float32 and 1e-15 < max(-low, high) < 1e15:
-        inner = _round_up(inner)  # float32 is twice as quick, and has room for these squares
-    below = np.zeros(len(inner), np.int64)
+    # Most data can be worked on in its own precision. Extremes would overflow or round too much.
+    ordinary = 1e-15 < high - low < 1e15 and high - low > 1e-6 * max(-low, high)
+    dtype = np.result_type(values, np.float32 if ordinary else np.float64)
+    count = _count_by_arithmetic if ordinary and buckets < 256 else _count_by_sorting
+    counts = np.zeros(len(edges) - 1, np.int64)
     total = squares = 0.0
     with np.errstate(over="ignore", invalid="ignore"):
         for start in range(0, values.size, _CHUNK):
-            chunk = values[start : start + _CHUNK].astype(inner.dtype, copy=False)
-            below += _count_below(chunk, inner)
+            chunk = values[start : start + _CHUNK].astype(dtype, copy=False)
+            counts += count(chunk, edges)
             total += float(np.einsum("i->", chunk))
             squares += float(np.einsum("i,i", chunk, chunk))
     histo = {
@@ -44,22 +46,29 @@ def histogram(
         "sum_squares": squares,
         # The first bucket is empty. It gives the second its left edge, in readers that need one.
         "bucket_limit": edges.tolist(),
-        "bucket": [0, *np.diff(below, prepend=0, append=values.size).tolist()],
+        "bucket": [0, *counts.tolist()],
     }
     return [Summary.Value(tag=tag, histo=histo)]
 
 
-def _count_below(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Compares, and so is exact where arithmetic would round a value across an edge."""
-    if len(edges) > 40 or len(values) < 10_000:
-        return np.sort(values).searchsorted(edges)
-    return np.array([np.count_nonzero(values < edge) for edge in edges], np.int64)
+def _count_by_sorting(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    return np.diff(np.sort(values).searchsorted(edges[1:-1]), prepend=0, append=len(values))
 
 
-def _round_up(edges: np.ndarray) -> np.ndarray:
-    """Returns float32 edges that have the same float32 values below them."""
-    nearest = edges.astype(np.float32)
-    return np.where(nearest < edges, np.nextafter(nearest, np.float32(np.inf)), nearest)
+def _count_by_arithmetic(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Gives the same counts as sorting, in a third of the time."""
+    buckets = len(edges) - 1
+    places = values - float(edges[0])
+    places *= buckets / float(edges[-1] - edges[0])
+    bins = (places - _MARGIN).astype(np.uint8)
+    places += _MARGIN
+    close = np.flatnonzero(bins != places.astype(np.uint8))
+    bins[close] = edges[1:-1].searchsorted(values[close], "right")
+    # `bincount` is the slow part, so give it two bins in each number.
+    even = len(bins) // 2 * 2
+    pairs = np.bincount(bins[:even].view(np.uint16), minlength=buckets * 256)
+    table = pairs.reshape(buckets, 256)[:, :buckets]
+    return table.sum(axis=0) + table.sum(axis=1) + np.bincount(bins[even:], minlength=buckets)
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:

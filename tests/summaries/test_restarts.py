@@ -1,0 +1,210 @@
+"""After `load_state_dict`, the next write hides exactly what was logged since the state."""
+
+import json
+import shutil
+import signal
+import tempfile
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from summaries import SummaryWriter, read_events, read_run
+from tests.summaries.helpers import curves, examples, files, migrated, shown, steps
+
+
+def log(writer, span, value=0.0):
+    for step in span:
+        writer.scalar("x", value, step=step)
+
+
+def resume(logdir, state, **options):
+    writer = SummaryWriter(logdir, **options)
+    writer.load_state_dict(json.loads(json.dumps(state)))
+    return writer
+
+
+def overrun(logdir):
+    """Logs steps 0 to 5, and returns the state from after step 2."""
+    with SummaryWriter(logdir) as writer:
+        log(writer, range(3))
+        state = writer.state_dict()
+        log(writer, range(3, 6))
+    return state
+
+
+def both_readers(logdir):
+    reader = migrated(logdir)
+    theirs = {tag: shown(reader, tag) for tag in reader.PluginTagToContent("scalars")}
+    assert {tag: points for tag, points in theirs.items() if points} == curves(logdir)
+    return curves(logdir)
+
+
+def starts(logdir):
+    events = [event for path in files(logdir) for event in read_events(path)]
+    return [event.step for event in events if event.HasField("session_log")]
+
+
+ACTIONS = st.one_of(
+    st.tuples(st.just("log"), st.sampled_from("xyz"), st.integers(-2, 6)),
+    st.tuples(st.just("log"), st.just("x"), st.integers(0, 3)),
+    st.tuples(st.just("save")),
+    st.tuples(st.sampled_from(["load", "restart"]), st.integers(0, 9)),
+)
+
+
+@given(st.lists(ACTIONS, min_size=8, max_size=30))
+@examples(60)
+def test_any_history_of_saves_loads_and_restarts_shows_what_a_list_would(actions):
+    with tempfile.TemporaryDirectory() as logdir:
+        writer = resume(logdir, {})
+        saves, history, visible = [({}, [])], [], []
+        for value, (action, *args) in enumerate([*actions, ("log", "x", 4)]):
+            if action == "log":
+                writer.scalar(args[0], value, step=args[1])
+                visible = history = [*history, (*args, value)]
+            elif action == "save":
+                saves.append((writer.state_dict(), history))
+            else:
+                state, history = saves[-1 - args[0] % len(saves)]
+                if action == "restart":
+                    writer.close()
+                    writer = resume(logdir, {})
+                writer.load_state_dict(state)
+        writer.close()
+        expected = {tag: [(s, v) for t, s, v in visible if t == tag] for tag, _, _ in visible}
+        assert both_readers(logdir) == expected
+
+
+def test_old_files_never_change_and_raw_keeps_everything(tmp_path):
+    state = overrun(tmp_path)
+    (first,) = files(tmp_path)
+    before = first.read_bytes()
+    with resume(tmp_path, state) as writer:
+        log(writer, [3], 1)
+    assert first.read_bytes() == before
+    assert both_readers(tmp_path) == {"x": [(0, 0), (1, 0), (2, 0), (3, 1)]}
+    assert steps(tmp_path, raw=True) == [0, 1, 2, 3, 4, 5, 3]
+
+
+def test_only_a_write_hides_anything(tmp_path):
+    state = overrun(tmp_path)
+    before = sorted(tmp_path.iterdir())
+    with resume(tmp_path, state) as writer:
+        writer.flush()
+        writer.sync()
+        assert writer.state_dict() == state
+    writer.sync()
+    assert sorted(tmp_path.iterdir()) == before
+    assert steps(tmp_path) == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_provisional_point_stays_until_logging_goes_on(writer):
+    log(writer, [0])
+    state = writer.state_dict()
+    log(writer, [7])
+    writer.load_state_dict(state)
+    writer.sync()
+    assert steps(writer.logdir) == [0, 7]
+    log(writer, [10])
+    writer.flush()
+    assert both_readers(writer.logdir) == {"x": [(0, 0), (10, 0)]}
+
+
+def test_no_marker_is_written_where_there_is_nothing_to_hide(tmp_path):
+    with resume(tmp_path, {}) as writer:
+        log(writer, [0])
+        writer.load_state_dict(writer.state_dict())
+        log(writer, [1])
+        state = writer.state_dict()
+    assert len(files(tmp_path)) == 1
+    with resume(tmp_path, state) as writer:
+        log(writer, [2])
+    assert (starts(tmp_path), steps(tmp_path)) == ([], [0, 1, 2])
+
+
+def test_an_empty_state_hides_earlier_processes_but_no_other_writer(tmp_path):
+    overrun(tmp_path)
+    with SummaryWriter(tmp_path, filename_suffix=".eval") as other:
+        other.scalar("other", 1, step=4)
+    foreign = tf.summary.create_file_writer(str(tmp_path))
+    with foreign.as_default():
+        tf.summary.scalar("foreign", 2, step=5)
+    foreign.close()
+    with SummaryWriter(tmp_path) as writer:
+        writer.scalar("early", 3, step=1)
+        writer.global_step = 9
+        writer.load_state_dict({})
+        writer.scalar("x", 4)
+    expected = {"other": [(4, 1)], "foreign": [(5, 2)], "early": [(1, 3)], "x": [(0, 4)]}
+    assert both_readers(tmp_path) == expected
+
+
+def test_a_writer_that_loads_nothing_adds_to_what_is_there(tmp_path):
+    overrun(tmp_path)
+    with SummaryWriter(tmp_path) as writer:
+        state = writer.state_dict()
+        log(writer, [1, 6])
+    with resume(tmp_path, state) as writer:
+        log(writer, [7])
+    assert [step for step, _ in both_readers(tmp_path)["x"]] == [0, 1, 2, 3, 4, 5, 7]
+
+
+def test_a_copied_folder_resumes_by_itself(tmp_path):
+    state = overrun(tmp_path / "old")
+    shutil.copytree(tmp_path / "old", tmp_path / "new[1]")
+    with resume(tmp_path / "new[1]", state) as writer:
+        log(writer, [3])
+    assert (steps(tmp_path / "new[1]"), len(steps(tmp_path / "old"))) == ([0, 1, 2, 3], 6)
+
+
+@pytest.mark.parametrize("name", ["events.out.tfevents.9999999999.zzz", "~tfevents"])
+def test_new_files_sort_last_whatever_is_there(tmp_path, name):
+    (tmp_path / name).touch()
+    for step in range(12):
+        with SummaryWriter(tmp_path) as writer:
+            log(writer, [step])
+    assert files(tmp_path)[0].name == name
+    assert both_readers(tmp_path) == {"x": [(step, 0) for step in range(12)]}
+
+
+def test_a_kill_during_the_rewind_changes_nothing(tmp_path, python):
+    state = overrun(tmp_path)
+    code = f"""
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)  # the marker is being committed
+        writer = SummaryWriter(logdir, max_queue=0)
+        writer.load_state_dict({state})
+        writer.scalar("x", 1, step=3)
+    """
+    python(code, status=-signal.SIGKILL)
+    assert len(both_readers(tmp_path)["x"]) == 6
+    with resume(tmp_path, state) as writer:
+        log(writer, [3], 2)
+    assert both_readers(tmp_path) == {"x": [(0, 0), (1, 0), (2, 0), (3, 2)]}
+
+
+def test_the_projector_forgets_abandoned_embeddings(writer, tmp_path):
+    config = tmp_path / "projector_config.pbtxt"
+    config.write_text('embeddings { tensor_name: "foreign" }')
+    writer.embedding("kept", np.eye(2))
+    state = writer.state_dict()
+    writer.embedding("abandoned", np.eye(2))
+    writer.load_state_dict(state)
+    writer.embedding("new", np.eye(2))
+    listed = [name in config.read_text() for name in ("foreign", "kept", "abandoned", "new")]
+    assert listed == [True, True, False, True]
+    assert read_run(tmp_path).tags == {"kept": "embedding", "new": "embedding"}
+
+
+def test_a_restart_warns_of_another_open_writer_with_the_same_suffix(writer):
+    with resume(writer.logdir, {}) as rival, pytest.warns(UserWarning, match="filename_suffix"):
+        rival.scalar("x", 1)
+
+
+def test_a_foreign_state_is_refused_and_changes_nothing(writer):
+    writer.global_step = 3
+    with pytest.raises(ValueError, match="state_dict"):
+        writer.load_state_dict({"step": 1})
+    assert writer.global_step == 3

@@ -1,0 +1,68 @@
+import math
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.logs import write_run
+from trainers.cli import main
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name, rate, losses, accuracy in [("a", 0.1, [3, 1, 2], 0.5), ("b", 1, [4, math.nan], 0.75)]:
+        train, test = {"loss": losses, "time/rate": [9]}, {"accuracy": [accuracy, 0.25]}
+        write_run(tmp_path / name, {"rate": rate, "batch": 8}, train=train, eval=test)
+    return tmp_path
+
+
+def table(capsys, *args):
+    assert main(["runs", *map(str, args)]) == 0
+    return [line.split() for line in capsys.readouterr().out.splitlines() if line.strip("─- ")]
+
+
+def test_a_trainers_folder_is_one_row_with_the_hparams_that_differ(root, capsys):
+    assert table(capsys, root) == [
+        ["eval/accuracy", "eval/accuracy", "train/loss", "train/loss"],
+        ["run", "step", "rate", "last", "max", "last", "min"],
+        ["a", "30", "0.1", "0.25", "0.5", "2", "1"],
+        ["b", "20", "1", "0.25", "0.75", "nan", "4"],
+    ]
+
+
+def test_the_root_may_be_the_run_itself_and_hold_its_hparams(root, capsys):
+    write_run(root / "a", {"note": "x"}, own={})
+    assert table(capsys, root / "a", "--tag", "loss")[2:] == [["a", "30", "2", "1"]]
+    assert table(capsys, root, "--tag", "loss")[2] == ["a", "30", "x", "0.1", "2", "1"]
+
+
+def test_runs_are_chosen_and_sorted_and_the_direction_can_be_set(root, capsys):
+    assert [row[0] for row in table(capsys, root, "--sort", "accuracy")[2:]] == ["b", "a"]
+    rows = table(capsys, root, "--run", "a*", "--tag", "train/loss", "--maximize", "loss")
+    assert rows[1:] == [["run", "step", "last", "max"], ["a", "30", "2", "3"]]
+
+
+def test_names_are_shown_literally(tmp_path, capsys):
+    write_run(tmp_path / "[red]", {}, own={"a\x1b[0m": [1]})
+    rows = table(capsys, tmp_path)
+    assert (rows[0][0], rows[2][0]) == (r"'a\x1b[0m'", "[red]")
+
+
+@pytest.mark.parametrize("command", ["runs", "export", "plot"])
+def test_mistakes_get_one_line(root, capsys, command):
+    (root / "empty").mkdir()
+    cases = [([root / "no"], "no folder"), ([root / "empty"], "no event files")]
+    for args, message in [*cases, ([root, "--tag", "los"], "'loss'")]:
+        assert main([command, *map(str, args)]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert message in line
+
+
+def test_reading_commands_do_not_import_tensorflow(root):
+    pytest.importorskip("matplotlib")
+    code = (
+        "import sys; from trainers.cli import main\n"
+        "assert not any(main([command, '.']) for command in ('runs', 'export', 'plot'))\n"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=root, check=True, capture_output=True)

@@ -1,0 +1,124 @@
+"""`stepkeeper export`: every scalar point, as CSV, JSON lines or Parquet."""
+
+import csv
+import io
+import itertools
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import tyro
+
+import summaries
+from trainers.cli import _logs
+
+Curve = tuple[str, str, summaries.Series[np.ndarray]]
+
+COLUMNS = ("run", "tag", "step", "wall_time", "value")
+_ROWS_AT_A_TIME = 10_000
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Writes every scalar point, in the columns run, tag, step, wall_time and value."""
+
+    root: tyro.conf.Positional[str]
+    """A folder or URL with runs at any depth."""
+    format: Literal["csv", "jsonl", "parquet"] | None = None
+    """By default what the output's name ends in, or else csv."""
+    output: str | None = None
+    """A file or URL to write, in place of standard output."""
+    run: tuple[str, ...] = ()
+    """Only these runs and the folders inside them; shell patterns work."""
+    tag: tuple[str, ...] = ()
+    """Only these tags; shell patterns work."""
+    raw: bool = False
+    """Keep the points that restarts abandoned."""
+
+
+def main(args: list[str]) -> None:
+    flags = tyro.cli(Flags, args=args, prog="stepkeeper export")
+    formats = {"csv": _csv, "jsonl": _jsonl, "parquet": _parquet}
+    encode = formats.get(flags.format or (flags.output or "").rpartition(".")[2].lower(), _csv)
+    if encode is _parquet and not flags.output and sys.stdout.isatty():
+        raise ValueError("Parquet is not for a terminal; name a file with --output.")
+    parts = encode(_curves(flags))
+    if flags.output:
+        _logs.save(flags.output, parts)
+        return
+    try:
+        sys.stdout.buffer.writelines(parts)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # as with `| head`; Python would complain once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _curves(flags: Flags) -> list[Curve]:
+    runs = _logs.read(flags.root, flags.raw)
+    within = {name: set(itertools.accumulate(name.split("/"), "{}/{}".format)) for name in runs}
+    names = _logs.matching("run", flags.run, itertools.chain(*within.values()))
+    keys = [
+        (name, t) for name in runs if within[name] & names for t in _logs.scalar_tags(runs[name])
+    ]
+    tags = _logs.matching("tag", flags.tag, (tag for _, tag in keys))
+    return [(name, tag, runs[name].scalars(tag)) for name, tag in keys if tag in tags]
+
+
+def _points(series: summaries.Series[np.ndarray]) -> Iterator[Iterable[tuple[int, float, float]]]:
+    columns = series.steps, series.wall_times, series.values
+    for start in range(0, len(series), _ROWS_AT_A_TIME):
+        yield zip(*(c[start : start + _ROWS_AT_A_TIME].tolist() for c in columns), strict=True)
+
+
+def _csv(curves: list[Curve]) -> Iterator[bytes]:
+    yield (",".join(COLUMNS) + "\n").encode()
+    for run, tag, series in curves:
+        line = io.StringIO()
+        csv.writer(line).writerow([_as_text(run), _as_text(tag)])
+        start = line.getvalue().removesuffix("\r\n")
+        for points in _points(series):
+            rows = (f"{start},{step},{time!r},{value!r}\n" for step, time, value in points)
+            yield "".join(rows).encode(errors="replace")
+
+
+def _as_text(cell: str) -> str:
+    """Puts an apostrophe before what a spreadsheet would take for a formula."""
+    formula = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if formula else cell
+
+
+def _jsonl(curves: list[Curve]) -> Iterator[bytes]:
+    for run, tag, series in curves:
+        for points in _points(series):
+            rows = ((run, tag, step, _number(time), _number(value)) for step, time, value in points)
+            lines = (json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in rows)
+            yield "".join(lines).encode()
+
+
+def _number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so they become "NaN", "Infinity" and "-Infinity"."""
+    return value if math.isfinite(value) else json.dumps(value)
+
+
+def _parquet(curves: list[Curve]) -> list[bytes]:
+    try:
+        import pyarrow as pa
+        from pyarrow import parquet
+    except ImportError as error:
+        raise ImportError("Parquet needs pyarrow: pip install 'stepkeeper[tables]'.") from error
+
+    types = pa.string(), pa.string(), pa.int64(), pa.float64(), pa.float64()
+    schema = pa.schema(zip(COLUMNS, types, strict=True))
+    batches = []
+    for run, tag, series in curves:
+        labels = [pa.repeat(run, len(series)), pa.repeat(tag, len(series))]
+        numbers = [series.steps, series.wall_times, series.values]
+        batches.append(pa.record_batch(labels + numbers, schema=schema))
+    file = io.BytesIO()
+    parquet.write_table(pa.Table.from_batches(batches, schema), file)
+    return [file.getvalue()]

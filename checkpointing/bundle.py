@@ -23,7 +23,7 @@ SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 # Shards let the disk take one part while the next is being checksummed.
-_SHARD_BYTES = 64 << 20
+_SHARD_BYTES = 32 << 20
 _THREADS = 4
 
 
@@ -43,13 +43,13 @@ class Spec(NamedTuple):
 
 
 def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
-    """Writes a bundle. Its data files are synced; the index is the caller's to sync."""
+    """Writes a bundle. The caller must sync its files, though large ones get a head start."""
     named = {key + SUFFIX: tensor for key, tensor in tensors.items()}
     with tf.device("CPU:0"):
         named[OBJECT_GRAPH] = tf.constant(graph)
     groups = shards({name: Spec(t.shape, t.dtype).nbytes for name, t in named.items()})
 
-    def write_shard(path: str, names: list[str]) -> None:
+    def write_shard(path: str, names: list[str]) -> Path:
         with tf.device("CPU:0"):
             tf.raw_ops.SaveV2(
                 prefix=path,
@@ -57,14 +57,15 @@ def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
                 shape_and_slices=[""] * len(names),
                 tensors=[named[name] for name in names],
             )
-        sync(Path(f"{path}.data-00000-of-00001"))
+        return Path(f"{path}.data-00000-of-00001")
 
     with _literal(prefix) as path:
         if len(groups) == 1:
-            return write_shard(path, groups[0])
+            write_shard(path, groups[0])
+            return
         paths = [f"{path}.shard-{number}" for number in range(len(groups))]
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(write_shard, paths, groups))
+        with ThreadPoolExecutor(_THREADS) as writers, ThreadPoolExecutor(_THREADS) as syncers:
+            list(syncers.map(sync, writers.map(write_shard, paths, groups)))
         with tf.device("CPU:0"):
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=paths, destination_prefix=path, delete_old_dirs=False
@@ -95,7 +96,7 @@ class Reader:
         """Reads `keys`. With `verify_rest`, the other tensors are checked too, and dropped."""
         wanted = set(keys)
         sizes = {k: spec.nbytes for k, spec in self._specs.items() if verify_rest or k in wanted}
-        tensors = {}
+        tensors: dict[str, tf.Tensor] = {}
 
         def read_shard(shard: list[str]) -> None:
             with tf.device("CPU:0"):

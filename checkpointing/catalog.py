@@ -19,9 +19,7 @@ def read_manifest(store: Store, step: int) -> Manifest:
     with _missing_is_damage(where):
         found = Manifest.parse(store.read(f"{folder_name(step)}/{manifest.NAME}"), where)
     if found.step != step:
-        raise CheckpointError(
-            f"{where} was saved at step {found.step}. Name its folder {folder_name(found.step)}."
-        )
+        raise DamagedError(f"{where} is damaged: its manifest is that of step {found.step}.")
     return found
 
 
@@ -29,7 +27,7 @@ def open_bundle(store: Store, folder: str, found: Manifest) -> bundle.Reader:
     """The tensors in `folder`, once their files have been checked against the manifest."""
     where = f"Checkpoint {found.step} in {store}"
     with _missing_is_damage(where):
-        local = store.fetch(folder, found.files)
+        local = store.fetch(folder, found.files, version=f"{found.time} {found.index_checksum}")
         found.check_files(local, where)
     return bundle.Reader(local / manifest.BUNDLE, where)
 

@@ -1,5 +1,7 @@
 """Compares and averages checkpoints."""
 
+import dataclasses
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,7 +11,6 @@ from checkpointing import bundle, keys, restore
 from checkpointing.checkpoint import Checkpoint, open_checkpoint
 from checkpointing.errors import CheckpointError, MismatchError, failing
 from checkpointing.keep import Keep
-from checkpointing.manifest import Manifest
 from checkpointing.saver import Saver
 from checkpointing.stores import Location, open_store
 
@@ -61,7 +62,7 @@ def average(source: Location, steps: Sequence[int], output: Location) -> None:
         mean = np.asarray(total / (len(earlier) + 1))
         tensors[key] = tf.constant(mean.astype(newest.specs[key].dtype.as_numpy_dtype))
 
-    manifest = Manifest(**vars(newest.manifest) | {"metrics": {}, "ranking": None})
+    manifest = dataclasses.replace(newest.manifest, time=time.time(), metrics={}, ranking=None)
     store = open_store(output)
     with failing(f"Cannot save into {store}", (OSError, tf.errors.OpError)):
         if store.steps():

@@ -109,7 +109,7 @@ class CheckpointManager:
             with failing(f"Saved step {step}, but could not tidy {self._store}"):
                 saver.prune()
 
-        self._job = Job(write)
+        self._job = Job(write)  # it holds this manager, and so the lock
 
     def restore(
         self,

@@ -51,19 +51,21 @@ class Manifest:
     @classmethod
     def parse(cls, data: bytes, where: str) -> "Manifest":
         """Reads a manifest. `where` names its checkpoint in errors."""
+        first, _, body = data.partition(b"\n")
+        sound = first == _first_line(body)
         try:
             fields = json.loads(data)
             version = fields["format"]
         except (ValueError, TypeError, KeyError, RecursionError):
             raise DamagedError(f"{where} is damaged: {NAME} is cut or is no manifest.") from None
-        # This comes first, since a later format may be checksummed in another way.
-        if isinstance(version, int) and version > FORMAT:
+        # A later format may do without our first line. Where it stands, it vouches for the number.
+        believable = sound or len(first) != len(_first_line(body))
+        if believable and isinstance(version, int) and version > FORMAT:
             raise CheckpointError(
                 f"{where} has format {version}, and this Stepkeeper reads up to format {FORMAT}. "
                 "Upgrade Stepkeeper."
             )
-        first, _, body = data.partition(b"\n")
-        if first != _first_line(body):
+        if not sound:
             raise DamagedError(f"{where} is damaged: {NAME} does not match its checksum.")
         manifest = cls(**{f.name: fields[f.name] for f in dataclasses.fields(cls)})
         manifest.metrics = {name: float(value) for name, value in manifest.metrics.items()}

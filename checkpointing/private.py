@@ -36,3 +36,10 @@ TRACKING_PREFIX = "_self_"
 def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
     """The variables that an optimizer was built for, in the order of its slots."""
     return optimizer._trainable_variables
+
+
+def build_optimizer(optimizer: keras.Optimizer, variables: list[Any]) -> None:
+    """Builds an optimizer under the strategy that it was made under."""
+    if not optimizer.built:  # a wrapper builds the optimizer inside it
+        with optimizer._distribution_strategy.scope():
+            optimizer.build(variables)

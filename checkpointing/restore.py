@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from checkpointing import bundle, keys, values
+from checkpointing import bundle, keys, private, values
 from checkpointing.errors import MismatchError, describe
-from checkpointing.inventory import Inventory, State, unwrap
+from checkpointing.inventory import Inventory, State
 from checkpointing.manifest import Manifest
 from checkpointing.state import assign
 
@@ -41,7 +41,7 @@ class Restoration:
         if unbuilt := self._buildable_optimizers():
             self._check(ignore=list(unbuilt))
             for key, variables in unbuilt.items():
-                _build(self._live.parts[key], variables)
+                private.build_optimizer(self._live.parts[key], variables)
             self._live = Inventory(state)
         self._check(ignore=[])
 
@@ -93,9 +93,12 @@ class Restoration:
             for key in self._select(live.classes, live.aliases)
             if manifest.classes.get(key, name := live.classes[key]) != name
         ]
+        takers: dict[str, str] = {}
         for key, saved in variables.items():
             if saved not in self._specs:
                 problems.append(f"{key}: missing from the checkpoint")
+            elif takers.setdefault(saved, key) != key:
+                problems.append(f"{key}: was shared with {takers[saved]}, and no longer is")
             elif problem := misfit(self._specs[saved], live.variables[key]):
                 problems.append(f"{key}: {problem}")
         problems += [
@@ -177,10 +180,3 @@ def how_to_build(live: Inventory, homeless: Iterable[str]) -> str | None:
 def is_variable(key: str) -> bool:
     """False for further replicas' copies, and for the arrays of objects."""
     return keys.owner(key) == key
-
-
-def _build(optimizer: keras.Optimizer, variables: list[Any]) -> None:
-    if not optimizer.built:  # a wrapper has built the optimizer inside it
-        strategy = getattr(unwrap(variables[0]), "distribute_strategy", None)
-        with strategy.scope() if strategy else contextlib.nullcontext():
-            optimizer.build(variables)

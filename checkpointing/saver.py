@@ -31,6 +31,9 @@ class Saver:
             store.release()
             raise
         self.latest = max(steps, default=None)
+        if steps:
+            with contextlib.suppress(OSError):  # a full disk must not prevent a restore
+                store.point_at(steps)  # the last saver may have died before it could
 
     def check(self, step: int) -> None:
         """Raises unless a checkpoint may be saved at `step`."""

@@ -45,8 +45,11 @@ class Store(abc.ABC):
         """A small file's contents."""
 
     @abc.abstractmethod
-    def fetch(self, folder: str, files: Iterable[str]) -> Path:
-        """A local folder that holds these files of `folder`, until the next fetch."""
+    def fetch(self, folder: str, files: Iterable[str], version: str = "") -> Path:
+        """A local folder that holds these files of `folder`, until the next fetch.
+
+        The last one may be used again if it had the same non-empty `version`.
+        """
 
     # Only the owner calls the rest.
 

@@ -23,6 +23,8 @@ class LocalStore(Store):
             return os.listdir(self._root)
         except FileNotFoundError:
             return []
+        except NotADirectoryError:
+            raise NotADirectoryError(f"{self} is a file, not a folder of checkpoints.") from None
 
     def steps(self) -> list[int]:
         return sorted(step for name in self.names() if (step := step_of(name)) is not None)
@@ -30,7 +32,7 @@ class LocalStore(Store):
     def read(self, name: str) -> bytes:
         return (self._root / name).read_bytes()
 
-    def fetch(self, folder: str, files: Iterable[str]) -> Path:
+    def fetch(self, folder: str, files: Iterable[str], version: str = "") -> Path:
         return self._root / folder
 
     def acquire(self) -> None:

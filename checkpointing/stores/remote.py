@@ -8,10 +8,12 @@ reads that before it changes anything. On one machine, a local lock refuses the 
 import contextlib
 import getpass
 import hashlib
+import os
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from checkpointing.stores.base import POINTER, Store, folder_name, pointer, step
 # A failed request is repeated after each of these pauses, unless it has failed for this long.
 _PAUSES = (0.5, 1, 2, 4, 8)
 _PATIENCE_SECS = 60
+_TRANSFERS = 4
 _OWNER = ".owner"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
@@ -32,6 +35,7 @@ class RemoteStore(Store):
         self._fs, root = _connect(url)
         self._root = root.rstrip("/")
         self._downloads: tempfile.TemporaryDirectory[str] | None = None
+        self._version = ""
 
     def __str__(self) -> str:
         return self._url
@@ -45,12 +49,18 @@ class RemoteStore(Store):
     def read(self, name: str) -> bytes:
         return self._retry(self._fs.cat_file, self._path(name))
 
-    def fetch(self, folder: str, files: Iterable[str]) -> Path:
+    def fetch(self, folder: str, files: Iterable[str], version: str = "") -> Path:
+        if self._downloads and version and version == self._version:
+            return Path(self._downloads.name)
         self._drop_downloads()
         self._downloads = tempfile.TemporaryDirectory(prefix="stepkeeper-")
         local = Path(self._downloads.name)
-        for name in files:
+
+        def download(name: str) -> None:
             self._retry(self._fs.get_file, self._path(folder, name), str(local / name))
+
+        _in_parallel(download, files)
+        self._version = version
         return local
 
     def acquire(self) -> None:
@@ -80,10 +90,14 @@ class RemoteStore(Store):
         folder = folder_name(step)
         with tempfile.TemporaryDirectory(prefix="stepkeeper-") as local:
             yield Path(local)
-            self._make_folder(folder)
-            for path in sorted(Path(local).iterdir(), key=lambda path: path.name == manifest.NAME):
+
+            def upload(name: str) -> None:
                 self._check_owner()
-                self._retry(self._fs.put_file, str(path), self._path(folder, path.name))
+                self._retry(self._fs.put_file, str(Path(local, name)), self._path(folder, name))
+
+            self._make_folder(folder)
+            _in_parallel(upload, set(os.listdir(local)) - {manifest.NAME})
+            upload(manifest.NAME)
 
     def delete(self, step: int) -> None:
         self._check_owner()
@@ -147,7 +161,7 @@ class RemoteStore(Store):
     def _drop_downloads(self) -> None:
         if self._downloads:
             self._downloads.cleanup()
-            self._downloads = None
+        self._downloads, self._version = None, ""
 
     def _retry(self, request: Callable[..., Any], *args: Any) -> Any:
         pauses, deadline = iter(_PAUSES), None
@@ -164,13 +178,18 @@ class RemoteStore(Store):
                 time.sleep(pause)
 
 
+def _in_parallel(transfer: Callable[[str], None], names: Iterable[str]) -> None:
+    with ThreadPoolExecutor(_TRANSFERS) as pool:
+        list(pool.map(transfer, names))
+
+
 def _connect(url: str) -> tuple[Any, str]:
     protocol = url.partition("://")[0]
     try:
         import fsspec
 
         # Other processes change the store, so no listing may come from a cache.
-        return fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        return fsspec.core.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
         extra = _EXTRAS.get(protocol)
         remedy = f"pip install 'stepkeeper[{extra}]'" if extra else f"install fsspec ({error})"

@@ -56,7 +56,10 @@ class S3Server:
         return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}/{name}"
 
     def start(self):
-        """Starts the server unless it is running, and returns once it stores objects."""
+        """Starts the server unless it is running, and returns once it stores objects.
+
+        That takes 3 seconds at first, and 15 after `stop`.
+        """
         if self._process:
             return
         command = [
@@ -69,8 +72,6 @@ class S3Server:
             *(f"{flag}={port}" for flag, port in self._ports.items()),
             "-master.telemetry=false",
             "-master.peers=none",
-            "-master.electionTimeout=300ms",
-            "-master.heartbeatInterval=50ms",
             "-master.volumeSizeLimitMB=1024",
             "-volume.max=100",
             "-s3.port.iceberg=0",

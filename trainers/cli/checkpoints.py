@@ -4,7 +4,7 @@ import json
 import math
 import textwrap
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import tyro
@@ -80,7 +80,8 @@ def verify(path: str, /, step: Step | None = None) -> int:
             checkpoint.verify()
             print(f"{checkpoint.where} is sound.")
         except DamagedError as error:
-            if chosen in (None, "best") or chosen in find_store(path).steps():  # or just pruned
+            was_pruned = not step and chosen and chosen not in find_store(path).steps()
+            if not was_pruned:
                 print(error)
                 status = 1
     return status
@@ -146,7 +147,13 @@ def _print_table(rows: Iterable[Sequence[str]]) -> None:
 
 
 def main(args: list[str]) -> int:
-    commands = {"list": list_, "show": show, "verify": verify, "diff": diff, "average": average}
+    commands: dict[str, Callable[..., int]] = {
+        "list": list_,
+        "show": show,
+        "verify": verify,
+        "diff": diff,
+        "average": average,
+    }
     return tyro.extras.subcommand_cli_from_dict(
         commands, prog="stepkeeper checkpoints", description=__doc__, args=args or ["--help"]
     )

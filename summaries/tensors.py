@@ -25,6 +25,7 @@ _DTYPES = {
     "complex64": (types_pb2.DT_COMPLEX64, "scomplex_val"),
     "complex128": (types_pb2.DT_COMPLEX128, "dcomplex_val"),
 }
+_MOST_IMPLIED = 1 << 26
 _BY_CODE = {code: (name, field) for name, (code, field) in _DTYPES.items()}
 
 
@@ -99,10 +100,12 @@ def from_proto(proto: TensorProto) -> np.ndarray:
         listed = {"half_val": "u2", "scomplex_val": "f4", "dcomplex_val": "f8"}.get(field, name)
         flat = np.array(getattr(proto, field), listed).view(name)
         flat = flat if flat.size else np.zeros(1, name)
-    # The last listed value stands for all that follow. One value needs no memory to do so.
+    # The last listed value stands for all that follow, so a few bytes can claim any size.
     size = math.prod(shape)
-    if flat.size == 1 and size > 1:
-        return np.broadcast_to(flat[0:1].reshape(()), shape)
+    if size - flat.size > _MOST_IMPLIED:
+        raise ValueError(
+            f"A tensor of {flat.size} values claims the shape {shape}; use read_events."
+        )
     return np.pad(flat[:size], (0, max(size - flat.size, 0)), "edge").reshape(shape)
 
 

@@ -197,8 +197,20 @@ def test_a_length_beyond_the_file_allocates_nothing(tmp_path):
     assert (found, peak < 1e6) == ({}, True)
 
 
+def test_a_tensor_is_filled_with_its_last_value_but_not_to_any_size(tmp_path):
+    def value(tag, size):
+        shape = {"dim": [{"size": size}]}
+        return {"tag": tag, "tensor": {"dtype": 1, "tensor_shape": shape, "float_val": [1, 2]}}
+
+    values = [value("small", 4), value("huge", 2**40)]
+    write_foreign(tmp_path / "tfevents", [Event(summary={"value": values})])
+    assert read_run(tmp_path).tensors("small").values[0].tolist() == [1, 2, 2, 2]
+    with pytest.raises(ValueError, match="claims"):
+        read_run(tmp_path).tensors("huge")
+
+
 def test_scalars_among_images_need_memory_for_the_scalars_only(writer):
-    noise = np.random.default_rng(0).integers(0, 256, (1200, 1200), np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, (1050, 1050), np.uint8)
     for step in range(30):
         writer.scalar("x", 0, step=step)
         writer.image("i", noise, step=step)

@@ -101,6 +101,19 @@ def test_as_default_relays_tf_summary_at_the_writers_step(writer):
     assert len(files(writer.logdir)) == 1
 
 
+def test_as_default_and_record_every_can_be_entered_while_tracing(writer):
+    @tf.function
+    def log():
+        with writer.as_default(), writer.record_every(2):
+            tf.summary.scalar("x", 0.0)
+        writer.step()
+
+    for _ in range(5):
+        log()
+    writer.flush()
+    assert steps(writer.logdir) == [0, 2, 4]
+
+
 def test_relayed_events_fall_on_the_right_side_of_a_state_and_need_no_flush(writer):
     with writer.as_default():
         tf.summary.scalar("x", 0.0, step=1)

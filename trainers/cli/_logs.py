@@ -5,12 +5,16 @@ import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import tyro
 
 import summaries
 from summaries.folders import open_folder
+
+Root = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ROOT")]
+Patterns = Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATTERN...", help_behavior_hint="")]
 
 
 @dataclass

@@ -27,15 +27,15 @@ _ROWS_AT_A_TIME = 10_000
 class Flags:
     """Writes every scalar point, in the columns run, tag, step, wall_time and value."""
 
-    root: tyro.conf.Positional[str]
+    root: _logs.Root
     """A folder or URL with runs at any depth."""
     format: Literal["csv", "jsonl", "parquet"] | None = None
     """By default what the output's name ends in, or else csv."""
     output: str | None = None
     """A file or URL to write, in place of standard output."""
-    run: tuple[str, ...] = ()
+    run: _logs.Patterns = ()
     """Only these runs and the folders inside them; shell patterns work."""
-    tag: tuple[str, ...] = ()
+    tag: _logs.Patterns = ()
     """Only these tags; shell patterns work."""
     raw: bool = False
     """Keep the points that restarts abandoned."""

@@ -25,13 +25,13 @@ _PLACES = ("logdir", "log_dir", "name", "run_name")  # differ between runs whate
 class Flags:
     """Draws scalar curves into a PNG, one panel a tag."""
 
-    root: tyro.conf.Positional[str]
+    root: _logs.Root
     """A folder or URL with runs at any depth."""
     output: str = "plot.png"
     """The file or URL to write."""
-    run: tuple[str, ...] = ()
+    run: _logs.Patterns = ()
     """Only these runs; shell patterns work."""
-    tag: tuple[str, ...] = ()
+    tag: _logs.Patterns = ()
     """Only these tags, such as 'loss' or 'eval/*'. By default all but time/*."""
     smoothing: float = 0.0
     """The weight of the past in a moving average, from 0 to below 1, as in TensorBoard."""

@@ -25,15 +25,15 @@ _HIGHER_IS_BETTER = re.compile(
 class Flags:
     """Tabulates runs: the hyperparameters that differ, and each metric's last and best value."""
 
-    root: tyro.conf.Positional[str]
+    root: _logs.Root
     """A folder or URL with runs at any depth."""
-    run: tuple[str, ...] = ()
+    run: _logs.Patterns = ()
     """Only these runs; shell patterns work."""
-    tag: tuple[str, ...] = ()
+    tag: _logs.Patterns = ()
     """Only these metrics, such as 'loss' or 'eval/*'. By default all but time/*."""
-    maximize: tuple[str, ...] = ()
+    maximize: _logs.Patterns = ()
     """Metrics whose best value is the highest, as is assumed of names like accuracy."""
-    minimize: tuple[str, ...] = ()
+    minimize: _logs.Patterns = ()
     """Metrics whose best value is the lowest, as is assumed of all other names."""
     sort: str | None = None
     """Put the runs with the best value of this metric first."""

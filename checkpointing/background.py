@@ -42,7 +42,7 @@ class Job:
             self._error = error
             cause: BaseException | None = error
             while cause:  # the frames would keep a snapshot alive
-                traceback.clear_frames(cause.__traceback__)
+                cause.__traceback__ = None
                 cause = cause.__cause__ or cause.__context__
         finally:
             self._work = None

@@ -120,7 +120,10 @@ class Reader:
             with _literal(self._prefix) as path:
                 yield path
         except (errors.DataLossError, errors.OutOfRangeError, errors.NotFoundError) as error:
-            raise DamagedError(f"{self._where} is damaged: {describe(error)}") from error
+            why = describe(error).rstrip(".")
+            if "Checksum does not match" in why:
+                why = "a tensor does not match its checksum"
+            raise DamagedError(f"{self._where} is damaged: {why}.") from error
         except errors.OpError as error:
             raise CheckpointError(f"{self._where} cannot be read: {describe(error)}") from error
 

@@ -54,7 +54,9 @@ def open_checkpoint(location: Location, step: catalog.Step = None) -> Checkpoint
     parent, slash, name = os.fspath(location).removesuffix(".index").rpartition("/")
     if not Path(location).is_dir() and not parent.endswith(":/"):
         around = open_store(parent + slash or ".")
-        if name in catalog.stock_prefixes(around):
+        if name == manifest.BUNDLE and catalog.is_single(around):
+            location = str(around)  # what tf.train.latest_checkpoint makes of our folders
+        elif name in catalog.stock_prefixes(around):
             return _open_stock(around, name)
 
     store = find_store(location)

@@ -7,6 +7,7 @@ whatever the order in which the program made it. Its other paths are recorded as
 import enum
 import functools
 import random
+import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ State = Mapping[str, Any]
 Parts = Iterable[tuple[str, Any]]
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_PROTOCOL = ("state_dict", "load_state_dict")
 
 
 class _Kind(enum.Enum):
@@ -53,12 +55,16 @@ def _kind(cls: type) -> _Kind:
     return next(kind for kind in _Kind if issubclass(cls, kind.value))
 
 
+@functools.lru_cache(maxsize=4096)
+def _defines_state_dict(cls: type) -> bool:
+    return all(hasattr(cls, name) for name in _PROTOCOL)
+
+
 def _has_state_dict(value: Any) -> bool:
-    return (
-        hasattr(value, "state_dict")
-        and hasattr(value, "load_state_dict")
-        and not isinstance(value, type)
-    )
+    # Not hasattr(value, ...): the dicts that people keep settings in answer to any name, or raise.
+    if isinstance(value, types.SimpleNamespace):
+        return all(name in vars(value) for name in _PROTOCOL)
+    return _defines_state_dict(value.__class__)
 
 
 def _is_state(value: Any) -> bool:
@@ -120,7 +126,7 @@ class Inventory:
         }
 
     def unbuilt(self) -> list[str]:
-        """The keys of the layers, metrics and optimizers that are yet to make their variables."""
+        """The keys of the layers and optimizers that are yet to make their variables."""
         return [
             key
             for key, part in self.parts.items()
@@ -140,7 +146,7 @@ class Inventory:
                 kind = _kind(value.__class__)
                 if kind is _Kind.VARIABLE:
                     self._add_variable(key, value)
-                elif kind is _Kind.OTHER and not _has_state_dict(value):
+                elif not _may_hold_state(value) and not (listed and kind in _CONTAINERS):
                     if listed and value is not None:
                         _refuse(key, value, _HOW_TO_SAVE)
                 elif self._is_new(key, value, id(value)):
@@ -187,15 +193,13 @@ class Inventory:
                 return _attributes(key, value, skip=frozenset())
             case _Kind.MAPPING:
                 return self._items(key, value, listed)
-            case _Kind.SEQUENCE if listed or not _PLAIN.issuperset(map(type, value)):
+            case _Kind.SEQUENCE:
                 return [(f"{key}/{index}", item) for index, item in enumerate(value)]
             case _Kind.SET if listed or any(map(_is_state, value)):
                 _refuse(key, value, "A set has no stable order; use a list or a dict.")
         return ()
 
     def _items(self, key: str, mapping: Mapping[Any, Any], listed: bool) -> Parts:
-        if not listed and _PLAIN.issuperset(map(type, mapping.values())):
-            return ()
         items = []
         for name, value in mapping.items():
             if isinstance(name, str | int | float | tuple | enum.Enum):
@@ -250,8 +254,10 @@ def _attributes(key: str, owner: Any, skip: frozenset[str]) -> list[tuple[str, A
 
 def _may_hold_state(value: Any) -> bool:
     kind = _kind(value.__class__)
-    if kind in _CONTAINERS and len(value):
-        return True
+    if kind in _CONTAINERS:
+        items = value.values() if kind is _Kind.MAPPING else value
+        if not _PLAIN.issuperset(map(type, items)):
+            return True
     return _is_state(value)
 
 

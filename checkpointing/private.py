@@ -12,7 +12,7 @@ TrackableObjectGraph = trackable_object_graph_pb2.TrackableObjectGraph
 AutoTrackable = tf.__internal__.tracking.AutoTrackable
 
 # Attributes in which the libraries list an object's parts a second time, in an order of their own,
-# and the running means that `Model.fit` makes late and resets each epoch.
+# the running means that `Model.fit` resets each epoch, and the scratch tables of `adapt`.
 BOOKKEEPING = frozenset(
     {
         "_compile_loss",
@@ -28,6 +28,8 @@ BOOKKEEPING = frozenset(
         "_seed_generators",
         "_trainable_variables",
         "_variables",
+        "token_counts",
+        "token_document_counts",
     }
 )
 TRACKING_PREFIX = "_self_"

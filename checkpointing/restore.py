@@ -143,6 +143,10 @@ def put(
         while (name := f"{saved}{keys.REPLICA}{len(copies)}") in tensors:
             copies.append(tensors[name])
         assign(live.variables[key], copies)
+    for key, part in live.parts.items():
+        # This layer computes with copies of its variables.
+        if isinstance(part, keras.layers.Normalization) and f"{key}/adapt_mean" in variables:
+            part.finalize_state()
 
 
 def mismatch(where: str, problems: list[str], remedy: str) -> MismatchError:

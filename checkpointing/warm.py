@@ -52,7 +52,8 @@ def warm_start(
         skip: key prefixes of `state` to leave alone.
         rename: from a key prefix in the checkpoint to that in `state`. The longest match counts.
     """
-    live, skip = Inventory(state), keys.prefixes(skip)
+    live = Inventory(state)
+    skip = [keys.resolve(prefix, live.aliases) for prefix in keys.prefixes(skip)]
     rules = {old.strip("/"): new.strip("/") for old, new in (rename or {}).items()}
     with failing(f"Cannot read {source}"):
         checkpoint = open_checkpoint(source, step)

@@ -6,7 +6,6 @@ reads that before it changes anything. On one machine, a local lock refuses the 
 """
 
 import contextlib
-import getpass
 import hashlib
 import os
 import tempfile
@@ -64,7 +63,7 @@ class RemoteStore(Store):
         return local
 
     def acquire(self) -> None:
-        digest = hashlib.sha256(f"{getpass.getuser()} {self}".encode()).hexdigest()[:16]
+        digest = hashlib.sha256(f"{os.getuid()} {self}".encode()).hexdigest()[:16]
         folder = Path(tempfile.gettempdir(), f"stepkeeper-lock-{digest}")
         folder.mkdir(exist_ok=True)
         self._lock = disk.Lock(folder, str(self))

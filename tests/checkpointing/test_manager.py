@@ -1,5 +1,6 @@
 """Background saves, `Keep`, locks, readers and paths."""
 
+import contextlib
 import gc
 import math
 import os
@@ -8,6 +9,7 @@ import signal
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import keras
@@ -19,6 +21,7 @@ from hypothesis import strategies as st
 
 from checkpointing import CheckpointError, CheckpointManager, Keep, LockedError, bundle, watch
 from checkpointing.keep import expired
+from checkpointing.state import Snapshot
 from tests.checkpointing.helpers import (
     Counter,
     Log,
@@ -66,6 +69,21 @@ def test_a_second_save_takes_no_snapshot_until_the_first_is_written(tmp_path, ga
         threading.Timer(0.1, gate.set).start()
         manager.save(2)
     assert written[-2:] == [False, True]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_snapshot_is_let_go_when_its_save_ends(tmp_path, monkeypatch, fails):
+    snapshots, tensors = [], Snapshot.tensors
+
+    def spy(snapshot):
+        snapshots.append(weakref.ref(snapshot))
+        return {"unwritable": None} if fails else tensors(snapshot)
+
+    monkeypatch.setattr(Snapshot, "tensors", spy)
+    with contextlib.suppress(CheckpointError), CheckpointManager(tmp_path, Counter()) as manager:
+        manager.save(1)
+        steps, snapshot = manager.steps, snapshots[0]()
+    assert (steps, snapshot) == ([] if fails else [1], None)
 
 
 def test_logs_are_synced_before_the_commit_and_their_failure_prevents_it(tmp_path):

@@ -200,6 +200,23 @@ def test_modules_may_hold_cycles_containers_generators_and_odd_names(tmp_path):
     assert second.rng.random() == first.rng.random()
 
 
+def test_a_restored_normalization_layer_computes_with_the_saved_statistics(tmp_path):
+    adapted, fresh = layers.Normalization(), layers.Normalization()
+    adapted.adapt(np.array([[1.0], [5.0]]))
+    fresh.build((None, 1))
+    save(tmp_path, {"layer": adapted})
+    load(tmp_path, {"layer": fresh})
+    assert fresh(np.array([[7.0]])) == 2
+
+
+def test_attributes_without_state_are_passed_over():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    parts = [layers.TextVectorization(), Settings(size=1), (1, 1), object(), {object(): 1}]
+    assert not [key for key in find_variables({"x": holder(parts)}) if "/0/" not in key]
+
+
 def holder(part):
     module = tf.Module()
     module.part = part

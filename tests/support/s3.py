@@ -58,7 +58,7 @@ class S3Server:
     def start(self):
         """Starts the server unless it is running, and returns once it stores objects.
 
-        That takes 3 seconds at first, and 15 after `stop`.
+        That takes 15 seconds, for which SeaweedFS idles, waiting for further volumes.
         """
         if self._process:
             return
@@ -150,7 +150,8 @@ class S3Server:
             ):
                 if not client.list_buckets()["Buckets"]:
                     client.create_bucket(Bucket=BUCKET)
-                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
+                for _ in range(2):  # a new server takes one object before it starts waiting
+                    client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
                 client.get_object(Bucket=BUCKET, Key="ready")["Body"].read()
                 return
             time.sleep(0.1)

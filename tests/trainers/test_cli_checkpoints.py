@@ -58,7 +58,8 @@ def test_show_gives_keys_shapes_and_objects(run, command):
     assert {"loss = 0.25", "layer/kernel float32 (3, 2)", 'box state_dict {"step": 20}'} < set(
         lines
     )
-    assert command("show", run / "checkpoints/step-20")[1][1:] == lines[1:]
+    for path in ("step-20", "step-20/state"):
+        assert command("show", run / "checkpoints" / path)[1][1:] == lines[1:]
 
 
 @pytest.mark.parametrize(

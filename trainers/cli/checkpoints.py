@@ -1,11 +1,11 @@
-"""`stepkeeper checkpoints`: list, show, verify, compare or average checkpoints."""
+"""List, show, verify, compare or average checkpoints."""
 
 import json
 import math
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 from rich.filesize import decimal as size
@@ -14,9 +14,11 @@ from checkpointing import CheckpointError, DamagedError, catalog, compare
 from checkpointing.checkpoint import find_store, open_checkpoint
 
 Step = int | Literal["best"]
+PathArg = Annotated[str, tyro.conf.arg(metavar="PATH")]
+StepArg = Annotated[Step | None, tyro.conf.arg(metavar="N|best")]
 
 
-def list_(path: str, /) -> int:
+def list_(path: PathArg, /) -> int:
     """List the checkpoints in a folder.
 
     Args:
@@ -44,7 +46,7 @@ def list_(path: str, /) -> int:
     return 0
 
 
-def show(path: str, /, step: Step | None = None) -> int:
+def show(path: PathArg, /, step: StepArg = None) -> int:
     """Show the keys, shapes and types in one checkpoint, ours or a stock one.
 
     Args:
@@ -66,7 +68,7 @@ def show(path: str, /, step: Step | None = None) -> int:
     return 0
 
 
-def verify(path: str, /, step: Step | None = None) -> int:
+def verify(path: PathArg, /, step: StepArg = None) -> int:
     """Check every byte against its checksum. The status is 1 if any checkpoint is damaged.
 
     Args:
@@ -87,7 +89,12 @@ def verify(path: str, /, step: Step | None = None) -> int:
     return status
 
 
-def diff(first: str, second: str | None = None, /, steps: tuple[Step, Step] | None = None) -> int:
+def diff(
+    first: PathArg,
+    second: Annotated[str | None, tyro.conf.arg(metavar="OTHER")] = None,
+    /,
+    steps: Annotated[tuple[Step, Step] | None, tyro.conf.arg(metavar="A B")] = None,
+) -> int:
     """Compare two checkpoints bit for bit. The status is 1 if they differ.
 
     Args:
@@ -103,7 +110,9 @@ def diff(first: str, second: str | None = None, /, steps: tuple[Step, Step] | No
     return 1 if rows else 0
 
 
-def average(path: str, /, output: str, steps: tuple[int, ...] = (), last: int | None = None) -> int:
+def average(
+    path: PathArg, /, output: PathArg, steps: tuple[int, ...] = (), last: int | None = None
+) -> int:
     """Average the weights of several checkpoints into a new one.
 
     Args:

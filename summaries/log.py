@@ -60,6 +60,7 @@ class EventLog:
         self._queue: list[bytes] = []
         self._backlog: collections.deque[_Batch | Callable[[Folder], None]] = collections.deque()
         self._armed = armed
+        self._flushing = False
         self._attention = True  # whether `_prepare` has work to do
         self._error: Exception | None = None
         self._timer: threading.Thread | None = None
@@ -74,8 +75,8 @@ class EventLog:
             self._queue.append(record)
         if len(self._queue) >= self._max_queue:
             self.flush()
-        elif self._error:
-            error, self._error = self._error, None
+        elif error := self._error:
+            self._error = None
             raise error
 
     def append_with(self, record: bytes, job: Callable[[Folder], None]) -> None:
@@ -110,25 +111,17 @@ class EventLog:
     def flush(self) -> None:
         """Hands everything to the operating system, or uploads it."""
         with self._writing:
-            with self._lock:
-                self._seal()
-            for _ in range(len(self._backlog)):
-                if not self._local:
-                    self._merge()
-                if not self._backlog:
-                    break
-                item = self._backlog[0]
-                try:
-                    if isinstance(item, _Batch):
-                        self._sink.write(*item)
-                    else:
-                        item(self.folder)
-                except OSError as error:
-                    if error.errno and not error.filename:
-                        error.filename = str(self.folder)
-                    raise
-                self._backlog.popleft()
-            self._error = None
+            if self._flushing:  # a signal handler interrupted this very method
+                return
+            try:
+                self._flushing = True
+                self._store_backlog()
+            except OSError as error:
+                if error.errno and not error.filename:
+                    error.filename = str(self.folder)
+                raise
+            finally:
+                self._flushing = False
 
     def sync(self) -> None:
         """Makes everything durable. Logging goes on meanwhile."""
@@ -145,7 +138,24 @@ class EventLog:
         self._stop.set()
         self.sync()
         with self._writing:
-            self._sink.close()
+            if not self._flushing:
+                self._sink.close()
+
+    def _store_backlog(self) -> None:
+        with self._lock:
+            self._seal()
+        for _ in range(len(self._backlog)):  # not what other threads add meanwhile
+            if not self._local:
+                self._merge()
+            if not self._backlog:
+                break
+            item = self._backlog[0]
+            if isinstance(item, _Batch):
+                self._sink.write(*item)
+            else:
+                item(self.folder)
+            self._backlog.popleft()
+        self._error = None
 
     def _prepare(self) -> None:
         if self.closed:
@@ -180,11 +190,14 @@ class EventLog:
 
     def _seal(self) -> None:
         """Moves the queue to the backlog, where each byte has its place in the stream."""
-        if self._queue:
-            data = b"".join(self._queue)
-            batch = _Batch(self._stream, self._size, data)
-            self._queue, self._size = [], self._size + len(data)
-            self._backlog.append(batch)
+        offset = self._size
+        if count := len(self._queue):
+            batch = _Batch(self._stream, offset, b"".join(self._queue[:count]))
+            end = offset + len(batch.data)
+            if self._size == offset:  # unless a signal handler has just done the same
+                del self._queue[:count]
+                self._size = end
+                self._backlog.append(batch)
 
     def _merge(self) -> None:
         """Joins the first batches of the backlog, so that they make one segment."""

@@ -90,6 +90,40 @@ def test_a_kill_after_flush_loses_nothing(tmp_path, python):
     assert steps(tmp_path) == list(range(25))
 
 
+def test_signal_handlers_may_log_flush_and_raise_at_any_moment(tmp_path, python):
+    result = python("""
+        def handle(*_):
+            global alarms, logging
+            alarms += 1
+            writer.scalar("alarm", 0, step=alarms)
+            writer.flush()
+            signal.setitimer(signal.ITIMER_REAL, 0.0003)
+            if logging and alarms % 2:
+                logging = False
+                raise KeyboardInterrupt
+
+        writer, alarms, logging = SummaryWriter(logdir, max_queue=2), 0, False
+        writer.scalar("first", 0)
+        writer.flush()
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.0003)
+        for step in range(20000):
+            try:
+                logging = True
+                writer.scalar("x", 0, step=step)
+                logging = False
+            except KeyboardInterrupt:
+                print(step)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        print(alarms)
+    """)
+    *interrupted, alarms = map(int, result.stdout.split())
+    found = steps(tmp_path)
+    assert found == sorted(set(found))
+    assert set(found) | set(interrupted) == set(range(20000))
+    assert sorted(steps(tmp_path, "alarm")) == list(range(1, alarms + 1))
+
+
 def test_threads_share_a_writer(writer):
     def work(tag):
         for step in range(2000):

@@ -2,7 +2,8 @@
 
     scripts/benchmark checkpoints [--repeats 5] [--folder DIR] [--s3]
 
-The contenders take turns within each repeat, after one round of warm-up; figures are medians.
+The contenders take turns within each repeat, after one round of warm-up; times are medians.
+Memory is the rise in resident size during the first save and the update that follows it.
 Files are read back from the page cache. The plain write puts each variable's bytes into one file
 and syncs it. Stock TensorFlow never syncs, so its time until durable includes an fsync of ours.
 """
@@ -24,7 +25,7 @@ import tensorflow as tf
 
 from checkpointing import CheckpointManager, Keep
 
-WORKLOADS = {"512 MiB in 64 tensors": (64, 2 << 20), "5,000 tensors of 1 KiB": (5000, 256)}
+WORKLOADS = {"5,000 tensors of 1 KiB": (5000, 256), "512 MiB in 64 tensors": (64, 2 << 20)}
 
 
 class Ours:
@@ -158,7 +159,13 @@ def measure(folder, count, size, makers, repeats):
 
     contenders = [make(variables) for make in makers]
     samples = defaultdict(lambda: defaultdict(list))
-    for repeat in range(repeats + 1):
+    update()
+    # Memory comes first: TensorFlow keeps what it has once used, and would use it again unseen.
+    for contender in contenders:
+        extra = peak_extra_bytes(lambda c=contender: save_and_train(c, 0))
+        samples["memory"][contender.name].append(extra)
+        contender.restore()  # the warm-up
+    for repeat in range(1, repeats + 1):
         for contender in contenders:
             if contender.name == "Orbax" and count > 1000 and repeat > 1:
                 continue  # it takes seconds each time
@@ -171,13 +178,10 @@ def measure(folder, count, size, makers, repeats):
             contender.wait()
             os.sync()
             restore = seconds(contender.restore)
-            if repeat:
-                found = {"returns": returns, "stall": stall, "durable": durable, "restore": restore}
-                for name, value in found.items():
-                    samples[name][contender.name].append(value)
+            found = {"returns": returns, "stall": stall, "durable": durable, "restore": restore}
+            for name, value in found.items():
+                samples[name][contender.name].append(value)
     for contender in contenders:
-        extra = peak_extra_bytes(lambda c=contender: save_and_train(c, 2 * repeats + 2))
-        samples["memory"][contender.name].append(extra)
         contender.close()
     return {
         name: {who: statistics.median(values) for who, values in found.items()}

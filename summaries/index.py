@@ -115,7 +115,8 @@ class Index:
         return masks[::-1]
 
     def select(self, masks: list[np.ndarray]) -> np.ndarray:
-        return join([np.compress(m, f.points) for f, m in zip(self.files, masks, strict=True)])
+        pairs = zip((file.points for file in self.files), masks, strict=True)
+        return join([points if mask.all() else np.compress(mask, points) for points, mask in pairs])
 
     def fetch(self, points: np.ndarray) -> Iterator[bytes]:
         """Yields the record of each point, fetching neighbours in one read."""
@@ -195,4 +196,6 @@ def warn_of_damage(path: str, offset: int) -> None:
 
 def join(parts: list[np.ndarray]) -> np.ndarray:
     """Concatenates points as plain bytes, which NumPy copies much faster than fields."""
+    if len(parts) == 1:
+        return parts[0]
     return np.concatenate([np.empty(0, np.uint8), *(p.view(np.uint8) for p in parts)]).view(POINT)

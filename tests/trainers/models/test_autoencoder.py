@@ -1,0 +1,90 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.trainers.models.cases import Case
+from tests.trainers.models.test_mnist import picture
+from trainers import models
+from trainers.models import autoencoder, curvature
+from trainers.testing import assert_resumable
+
+CASE = Case(
+    config={"widths": (6,), "examples": 100, "history": 2},
+    steps=20,
+    # The mean image scores 383.
+    learned=lambda runs: runs["eval"].scalars("loss").values[-1] < 350,
+    tags={"train/loss": "scalar", "eval/loss": "scalar", "eval/reconstructions": "image"},
+    predict=picture,
+    prints=r"picture\.png(\t[01]\.\d{3}){6}\nWrote reconstructed\.png",
+)
+
+
+def make(method, **options):
+    config = dataclasses.replace(autoencoder.Config(**CASE.config), method=method)
+    return models.make_trainer("autoencoder", config, quiet=True, **options)
+
+
+def test_both_second_order_methods_beat_descent_at_equal_steps():
+    descent, lbfgs, kfac = (
+        make(method, evaluate=None, log_every=1).train(steps=20).train["loss"]
+        for method in ("descent", "lbfgs", "kfac")
+    )
+    assert max(lbfgs, kfac) < descent - 10
+
+
+@pytest.mark.filterwarnings("error::trainers.ResumeWarning")
+@pytest.mark.parametrize("method", ["descent", "kfac"])  # The conformance suite takes L-BFGS.
+def test_resumes_exactly_with(method):
+    cadences = {"log_every": 2, "evaluate_every": 4}
+    assert_resumable(lambda logdir: make(method, logdir=logdir, **cadences), steps=6, stops=[3])
+
+
+def test_lbfgs_agrees_with_the_dense_bfgs_update_of_its_last_moves():
+    rng = np.random.default_rng(0)
+    root = rng.normal(size=(9, 6))
+    points = rng.normal(size=(6, 6)).astype(np.float32)
+    gradients = (points @ root.T @ root).astype(np.float32)
+    method = curvature.LBFGS([points[0]], history=3)
+
+    for count, (point, gradient) in enumerate(zip(points, gradients, strict=True), 1):
+        (found,) = method.directions([tf.constant(point)], [gradient])
+
+        moves, changes = (np.diff(rows[:count], axis=0)[-3:] for rows in (points, gradients))
+        inverse = np.eye(6)
+        if count > 1:
+            inverse *= moves[-1] @ changes[-1] / (changes[-1] @ changes[-1])
+        for s, y in zip(moves, changes, strict=True):
+            shear = np.eye(6) - np.outer(s, y) / (s @ y)
+            inverse = shear @ inverse @ shear.T + np.outer(s, s) / (s @ y)
+        np.testing.assert_allclose(found, -inverse @ gradient, atol=1e-4)
+
+
+def test_lbfgs_points_downhill_after_a_concave_move():
+    method = curvature.LBFGS([tf.constant([1.0])], history=2)
+    for x in (1.0, 2.0):
+        (direction,) = method.directions([tf.constant([x])], [tf.constant([-x])])
+        assert direction[0] > 0
+
+
+def test_kfac_solves_with_the_fisher_matrix_where_that_is_a_kronecker_product():
+    rng = np.random.default_rng(0)
+    # With every input paired with every error, the two are independent, as K-FAC assumes.
+    inputs = np.repeat(rng.normal(size=(8, 3)), 7, axis=0).astype(np.float32)
+    errors = np.tile(rng.normal(size=(7, 2)), (8, 1)).astype(np.float32)
+    gradient = rng.normal(size=(3, 2)).astype(np.float32)
+    method = curvature.KFAC([gradient], damping=1e-12)
+
+    method.observe([inputs], [errors])
+    (found,) = method.directions([gradient], [gradient])
+
+    each = np.einsum("ni,no->nio", inputs, errors).reshape(56, 6)
+    expected = -np.linalg.solve(each.T @ each / 56, gradient.ravel())
+    np.testing.assert_allclose(np.ravel(found), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("direction", "rate"), [(-1.0, 1), (-8.0, 1 / 8), (1.0, 0), (np.nan, 0)])
+def test_line_search_halves_until_a_parabola_falls(direction, rate):
+    one = tf.constant(1.0)
+    assert curvature.line_search(lambda w: w[0] ** 2, [one], one, [2 * one], [direction]) == rate

@@ -25,6 +25,7 @@ OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # Shards let the disk take one part while the next is being checksummed.
 _SHARD_BYTES = 32 << 20
 _THREADS = 4
+_WRITERS = 2  # each takes a core from training, and has a buffer of its own
 
 
 class Spec(NamedTuple):
@@ -64,7 +65,7 @@ def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
             write_shard(path, groups[0])
             return
         paths = [f"{path}.shard-{number}" for number in range(len(groups))]
-        with ThreadPoolExecutor(_THREADS) as writers, ThreadPoolExecutor(_THREADS) as syncers:
+        with ThreadPoolExecutor(_WRITERS) as writers, ThreadPoolExecutor(_THREADS) as syncers:
             list(syncers.map(sync, writers.map(write_shard, paths, groups)))
         with tf.device("CPU:0"):
             tf.raw_ops.MergeV2Checkpoints(

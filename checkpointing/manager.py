@@ -177,6 +177,12 @@ class CheckpointManager:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _amend(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
+        """For the Trainer: ranks a checkpoint that a signal forced before its evaluation."""
+        self.wait()
+        with failing(f"Could not rank step {step} in {self._store}"):
+            self._owner("rank").amend(step, _as_floats(metrics))
+
     def _owner(self, action: str) -> Saver:
         if self._saver is None or self._closed:
             why = "closed" if self._saver else "read-only"

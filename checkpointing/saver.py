@@ -9,8 +9,9 @@ import tensorflow as tf
 from checkpointing import bundle, catalog
 from checkpointing.errors import CheckpointError, DamagedError
 from checkpointing.keep import Keep, expired
-from checkpointing.manifest import BUNDLE, Manifest
+from checkpointing.manifest import BUNDLE, NAME, Manifest
 from checkpointing.stores import Store
+from checkpointing.stores.base import folder_name
 
 
 class Saver:
@@ -61,6 +62,13 @@ class Saver:
                 log.sync()
         self.latest = manifest.step
         self._metrics[manifest.step] = manifest.metrics
+
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Adds metrics to a committed checkpoint."""
+        manifest = catalog.read_manifest(self._store, step)
+        manifest.metrics |= metrics
+        self._store.write(f"{folder_name(step)}/{NAME}", manifest.to_bytes(), durable=True)
+        self._metrics[step] = manifest.metrics
 
     def prune(self) -> None:
         """Deletes what `Keep` does not want. What has no readable manifest is left alone."""

@@ -76,10 +76,11 @@ class Snapshot:
             if not only_random or key in found.random
         }
 
-    def restore(self) -> None:
+    def restore(self, *, logs: bool = True) -> None:
         """Puts the values back. What the state has gained since is left alone."""
         for key, document in self.documents.items():
-            self.inventory.objects[key].load_state_dict(values.decode(document, self._arrays))
+            if logs or key not in self.inventory.logs:
+                self.inventory.objects[key].load_state_dict(values.decode(document, self._arrays))
         for key, saved in self._values.items():
             assign(self.inventory.variables[key], saved)
 

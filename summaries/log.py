@@ -47,6 +47,9 @@ class EventLog:
         self._flush_secs = flush_secs
         self._origin: Position | None = None  # its own events from before it was first armed
         self._reset(Stream(suffix, Position(inherited=max(folder.event_files(), default=""))))
+        self._predecessors = weakref.WeakKeyDictionary(
+            {log: log.position() for log in self._twins()}
+        )
         _logs.add(self)
         _watch_exit()
 
@@ -176,12 +179,15 @@ class EventLog:
             except RuntimeError:  # the interpreter is shutting down
                 self._max_queue = 0
 
-    def _warn_of_rivals(self) -> None:
-        def identity(log: EventLog) -> tuple[str, str]:
-            return str(log.folder), log._stream.suffix
-
+    def _twins(self) -> list["EventLog"]:
+        """The other open logs of this process that have this folder and suffix."""
+        identity = str(self.folder), self._stream.suffix
         others = (log for log in list(_logs) if not (log is self or log.closed or log.abandoned))
-        if identity(self) in map(identity, others):
+        return [log for log in others if (str(log.folder), log._stream.suffix) == identity]
+
+    def _warn_of_rivals(self) -> None:
+        # One that has been silent since this was made is just left over, as in a notebook.
+        if any(self._predecessors.get(log) != log.position() for log in self._twins()):
             warnings.warn(
                 f"Another open writer on {self.folder} has the same filename_suffix, so this "
                 "restart hides its events too. Close it, or give each writer its own suffix.",

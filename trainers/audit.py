@@ -90,8 +90,8 @@ class Audit:
         # An object with a state_dict is trusted to save the variables that it holds.
         held = [v for owner in found.objects.values() for v in _variables_in(owner, depth=4)]
         saved = [*found.variables.values(), *self._counters, *held]
-        known = {id(copy) for variable in saved for copy in components(variable)}
-        unsaved = [v for v in written if id(components(v)[0]) not in known]
+        known = {id(copy.handle) for variable in saved for copy in components(variable)}
+        unsaved = [v for v in written if id(components(v)[0].handle) not in known]
         if unsaved:
             names = [
                 f"{v.name.removesuffix(':0')} {tuple(v.shape)}" for v in unsaved[:_NAMES_SHOWN]

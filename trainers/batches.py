@@ -71,7 +71,7 @@ class Passes:
     """Opens numbered passes over data that may come in a new order each time it is iterated."""
 
     def __init__(self, data: Any) -> None:
-        self.data = data
+        self.data = _without_autotuning(data) if isinstance(data, tf.data.Dataset) else data
         self._opened = 0
 
     def open(self, number: int, progress: Callable[[int], None] = lambda done: None) -> Iterator:
@@ -82,6 +82,11 @@ class Passes:
                 skip(self._next_pass(), behind)
         self._opened = max(self._opened, number)
         return self._next_pass()
+
+    def abandon(self, iterator: Iterator) -> None:
+        """Leaves a pass that has been started, so that the next comes as after a whole one."""
+        if (behind := _batches_that_fix_the_order(self.data)) > 1:
+            skip(iterator, behind)
 
     def _next_pass(self) -> Iterator:
         self._opened += 1
@@ -106,6 +111,19 @@ def _skip_in_graph(iterator: tf.data.Iterator, count: tf.Tensor) -> tf.Tensor:
 
     start = tf.constant(0, tf.int64), True
     return tf.while_loop(lambda done, more: more & (done < count), draw, start)[0]
+
+
+def _without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns tf.data's tuning thread off, unless the user has set that option.
+
+    On a busy machine the thread misses its cancellation, and dropping an iterator then blocks for
+    up to a minute. Without it, `AUTOTUNE` means one call for each core and a growing buffer.
+    """
+    if dataset.options().autotune.enabled is not None:
+        return dataset
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 def _batches_that_fix_the_order(data: Any) -> int:

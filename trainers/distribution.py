@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from checkpointing.state import components
+from trainers.errors import TrainingError
 from trainers.placement import Placement
 from trainers.replicas import shard, sharing
 from trainers.results import as_tensors
@@ -83,6 +84,9 @@ class Workers(Replicas):
         ids = strategy.run(lambda: tf.distribute.get_replica_context().replica_id_in_sync_group)
         self._ids = [int(i) for i in strategy.experimental_local_results(ids)]
 
+    def running(self) -> contextlib.AbstractContextManager:
+        return _explaining_lost_peers()
+
     def highest(self, *values: int) -> tuple[int, ...]:
         rows = self._all_rows([np.array(values, np.int64)] * len(self._ids))
         return tuple(rows.max(axis=0).tolist())
@@ -132,6 +136,9 @@ class ParameterServers(Placement):
     def scope(self) -> contextlib.AbstractContextManager:
         return self._strategy.scope()
 
+    def running(self) -> contextlib.AbstractContextManager:
+        return _explaining_lost_peers()
+
     def for_training(self, step: Callable) -> Callable:
         return self.summed(_plain(step))
 
@@ -149,6 +156,17 @@ class ParameterServers(Placement):
         ]:
             self._coordinator.join()
             yield from self._coordinator.fetch(pending)
+
+
+@contextlib.contextmanager
+def _explaining_lost_peers() -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError) as error:
+        raise TrainingError(
+            "Another process of this job has died or does not answer. Start all of them again, "
+            "and the run resumes from its latest checkpoint."
+        ) from error
 
 
 def _plain(step: Callable) -> Callable:

@@ -81,6 +81,8 @@ class Feed:
         first = self._open(position["epoch"], progress)
         taken = position["taken"]
         if position["next"] is None:
+            if self._function is None:
+                self._passes.abandon(self.iterator)
             self.advance(taken, END)
         elif taken:
             to_skip = 0 if self.is_empty else taken - 1

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from checkpointing import CheckpointError, CheckpointManager, Keep
 from checkpointing.state import components, find_variables
+from summaries import SummaryWriter
 from trainers.errors import NonFiniteError, TrainingError
 from trainers.finite import FiniteCheck
 from trainers.run import OWN, Run
@@ -74,10 +75,13 @@ class Keeper:
         if self._is_recorded:
             return
         self._is_recorded = True
-        if config and any(differences(run.ledger.settings.get("config", {}), config)):
-            run.writer.hparams(config, step=run.ledger.step)
-        if run.own_folder:
-            run.own_folder.write("config.json", json.dumps(config, indent=2).encode() + b"\n")
+        content = json.dumps(config, indent=2).encode() + b"\n"
+        if run.own_folder and run.own_folder.read("config.json") != content:
+            if config:
+                # The dashboard lists the metrics of the folders below that of the hparams.
+                with SummaryWriter(run.own_folder.location) as writer:
+                    writer.hparams(config)
+            run.own_folder.write("config.json", content)
         run.ledger.settings = self._settings
         run.ledger.environment = environment(run.placement.replicas)
 
@@ -92,6 +96,8 @@ class Keeper:
             run.ledger.copies = run.placement.gather_copies(self._may_differ())
         if run.placement.is_chief and step != self.saved_step:
             self._manager.save(step, metrics)
+        elif run.placement.is_chief and metrics:
+            self._manager._amend(step, metrics)
         self.saved_step = step
 
     def _latest_step(self) -> int | None:

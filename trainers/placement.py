@@ -25,6 +25,10 @@ class Placement:
         """Where to make the variables that steps read."""
         return contextlib.nullcontext()
 
+    def running(self) -> contextlib.AbstractContextManager:
+        """Explains the failures of other processes that occur inside."""
+        return contextlib.nullcontext()
+
     def for_training(self, step: Callable) -> Callable:
         """Makes `step` take a global batch, and return its results averaged over that."""
         return step

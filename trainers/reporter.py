@@ -103,9 +103,7 @@ class Reporter:
             raise
         finally:
             occasion.reset(token)
-        for key in before.inventory.logs:
-            del before.documents[key]
-        before.restore()
+        before.restore(logs=False)
         return results
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainers import ordered_sums
 from trainers.audit import Audit
 from trainers.batches import END
 from trainers.feed import Feed
@@ -23,7 +24,12 @@ def compile_step(step: Callable, mode: str) -> Callable:
     """`step` as the mode runs it. XLA gets one step, so loop lengths cannot change a result."""
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; use one of {', '.join(MODES)}.")
-    return step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
+
+    def traced(batch: Any) -> Any:
+        with ordered_sums.while_tracing():
+            return step(batch)
+
+    return step if mode == "eager" else tf.function(traced, jit_compile=mode == "xla")
 
 
 def _taking_a_batch(step: Callable) -> Callable:

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -31,14 +31,29 @@ def recorded_op_types() -> Iterator[set[str]]:
     """Collects the types of the ops that this thread runs inside."""
     types: set[str] = set()
 
-    def record(op_type: str, *args: Any, **kwargs: Any) -> None:
-        types.add(op_type)
-
-    op_callbacks.add_op_callback(record)
-    try:
+    with _calling_back(lambda op_type, *_, **__: types.add(tf.compat.as_str(op_type))):
         yield types
+
+
+def replacing_ops(
+    op_type: str, replace: Callable[[Sequence[tf.Tensor]], tf.Tensor | None]
+) -> contextlib.AbstractContextManager:
+    """In graphs that are traced inside, lets `replace(inputs)` stand in for such an op's output."""
+
+    def callback(found: str, inputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
+        output = replace(inputs) if found == op_type and graph is not None else None
+        return None if output is None else [output]
+
+    return _calling_back(callback)
+
+
+@contextlib.contextmanager
+def _calling_back(callback: Callable) -> Iterator[None]:
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
     finally:
-        op_callbacks.remove_op_callback(record)
+        op_callbacks.remove_op_callback(callback)
 
 
 def read_only_inputs(op: tf.Operation) -> list[int] | None:

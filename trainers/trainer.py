@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from checkpointing import Keep
+from trainers import ordered_sums
 from trainers.audit import Audit
 from trainers.interrupts import Abandoned
 from trainers.keeper import Keeper
@@ -107,6 +108,8 @@ class Trainer:
         with (
             self._run.interrupts.held_back(),
             contextlib.suppress(Abandoned),
+            self._run.placement.running(),
+            ordered_sums.while_running(),
             self._keeper.opened(),
             contextlib.closing(self._reporter),
         ):
@@ -126,7 +129,8 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """Evaluates the state as it is now, without changing it or writing the results."""
-        return self._reporter.evaluate()
+        with ordered_sums.while_running():
+            return self._reporter.evaluate()
 
     def _advance(self, target: Target, clock: Clock) -> None:
         """Runs steps until the next thing is due, or the clock asks for a cut."""

@@ -74,8 +74,12 @@ class Store(abc.ABC):
         """Gives a checkpoint's folder a name under which it no longer counts."""
 
     @abc.abstractmethod
+    def write(self, name: str, data: bytes, *, durable: bool) -> None:
+        """Replaces a small file in one step."""
+
     def point_at(self, steps: Sequence[int]) -> None:
         """Rewrites the `checkpoint` file."""
+        self.write(POINTER, pointer(steps), durable=False)
 
     def unused_name(self, step: int, reason: str) -> str:
         """A name such as `step-400.damaged` or `step-400.damaged-2`."""

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from checkpointing import disk, manifest
-from checkpointing.stores.base import POINTER, Store, folder_name, pointer, step_of
+from checkpointing.stores.base import Store, folder_name, step_of
 
 
 class LocalStore(Store):
@@ -71,11 +71,16 @@ class LocalStore(Store):
         (self._root / folder_name(step)).rename(self._root / name)
         disk.sync(self._root)
 
-    def point_at(self, steps: Sequence[int]) -> None:
-        aside = self._root / f".{POINTER}.tmp"
+    def write(self, name: str, data: bytes, *, durable: bool) -> None:
+        path = self._root / name
+        aside = self._root / f".{path.name}.tmp"
         aside.unlink(missing_ok=True)
-        aside.write_bytes(pointer(steps))
-        aside.replace(self._root / POINTER)
+        aside.write_bytes(data)
+        if durable:
+            disk.sync(aside)
+        aside.replace(path)
+        if durable:
+            disk.sync(path.parent)
 
     def _aside(self, step: int) -> Path:
         return self._root / f".{folder_name(step)}.tmp"

@@ -11,14 +11,14 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from checkpointing import disk, manifest
 from checkpointing.errors import LockedError
-from checkpointing.stores.base import POINTER, Store, folder_name, pointer, step_of
+from checkpointing.stores.base import POINTER, Store, folder_name, step_of
 
 # A failed request is repeated after each of these pauses, unless it has failed for this long.
 _PAUSES = (0.5, 1, 2, 4, 8)
@@ -111,9 +111,9 @@ class RemoteStore(Store):
             self._retry(self._fs.cp_file, self._path(folder, file), self._path(name, file))
         self._remove(step, files)
 
-    def point_at(self, steps: Sequence[int]) -> None:
+    def write(self, name: str, data: bytes, *, durable: bool) -> None:
         self._check_owner()
-        self._retry(self._fs.pipe_file, self._path(POINTER), pointer(steps))
+        self._retry(self._fs.pipe_file, self._path(name), data)
 
     def _path(self, *names: str) -> str:
         return "/".join(filter(None, (self._root, *names)))

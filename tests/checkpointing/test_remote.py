@@ -13,11 +13,10 @@ import tensorflow as tf
 from checkpointing import CheckpointError, CheckpointManager, Keep, LockedError, warm_start, watch
 from checkpointing.stores import remote
 from tests.checkpointing.helpers import Counter, restored, save_steps
-from tests.support.s3 import s3  # noqa: F401
 
 
 @pytest.fixture
-def url(s3, monkeypatch, tmp_path):  # noqa: F811
+def url(s3, monkeypatch, tmp_path):
     monkeypatch.setattr(remote, "_PAUSES", (0.01, 0.01))
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.chdir(tmp_path)
@@ -83,7 +82,7 @@ def test_passing_faults_are_retried_and_the_manifest_goes_last(url, monkeypatch)
     assert restored(url) == 1
 
 
-def test_a_server_that_stops_during_a_save_leaves_nothing_visible(url, s3, monkeypatch):  # noqa: F811
+def test_a_server_that_stops_during_a_save_leaves_nothing_visible(url, s3, monkeypatch):
     save_steps(url, [1])
     reader = CheckpointManager(url, Counter(), read_only=True)
     with monkeypatch.context() as patch:

@@ -9,7 +9,6 @@ import pytest
 
 from summaries import SummaryWriter, folders, read_events, read_run, read_runs
 from tests.summaries.helpers import curves, eventually, migrated, shown, steps
-from tests.support.s3 import s3  # noqa: F401
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -120,7 +119,7 @@ def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_run_on_s3_survives_a_kill_and_an_exit_without_close(s3, python, tmp_path):  # noqa: F811
+def test_a_run_on_s3_survives_a_kill_and_an_exit_without_close(s3, python, tmp_path):
     url = s3.url()
     first = """
         writer = SummaryWriter(logdir)
@@ -151,7 +150,7 @@ def test_a_run_on_s3_survives_a_kill_and_an_exit_without_close(s3, python, tmp_p
     assert shown(migrated(tmp_path), "x") == [(1, 1), (2, 2)]
 
 
-def test_events_outlast_an_outage_of_the_s3_server(s3, monkeypatch):  # noqa: F811
+def test_events_outlast_an_outage_of_the_s3_server(s3, monkeypatch):
     monkeypatch.setattr(folders, "RETRY_DELAYS", ())
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     url = s3.url()

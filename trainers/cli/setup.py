@@ -9,8 +9,6 @@ from typing import Any, Literal
 
 StrategyName = Literal["mirrored", "multi-worker", "parameter-server"]
 
-PEER_TIMEOUT_SECONDS = 120
-
 
 def import_tensorflow() -> None:
     """Imports it without its start-up notes, some of which no log level silences."""
@@ -40,7 +38,7 @@ def start_tensorflow(device: str) -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
 
 
-def make_strategy(name: StrategyName) -> Any:
+def make_strategy(name: StrategyName, peer_timeout: float = 300) -> Any:
     """Makes the strategy. A server task of a parameter-server cluster serves here for ever."""
     import tensorflow as tf
 
@@ -49,9 +47,7 @@ def make_strategy(name: StrategyName) -> Any:
     _check_cluster(name)
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     if name == "multi-worker":
-        options = tf.distribute.experimental.CommunicationOptions(
-            timeout_seconds=PEER_TIMEOUT_SECONDS
-        )
+        options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=peer_timeout)
         return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     if resolver.task_type in ("worker", "ps"):
         spec, task = resolver.cluster_spec(), (resolver.task_type, resolver.task_id)

@@ -30,6 +30,8 @@ class Options:
     mode: Literal["eager", "graph", "xla"] = "graph"
     strategy: StrategyName | None = None
     """Train on several devices, or on the cluster in TF_CONFIG."""
+    peer_timeout: float = 300
+    """With multi-worker, the seconds after which a silent worker counts as dead."""
     download: bool = False
     """Fetch the model's public data set into the user's cache, and train on that."""
     allow_changes: bool = False
@@ -59,7 +61,7 @@ def main(args: list[str]) -> None:
         seed=options.seed,
         logdir=options.logdir or f"runs/{name}",
         mode=options.mode,
-        strategy=options.strategy and make_strategy(options.strategy),
+        strategy=options.strategy and make_strategy(options.strategy, options.peer_timeout),
         allow_changes=options.allow_changes,
         **_given(options, *cadences),
     )

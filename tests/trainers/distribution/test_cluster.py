@@ -1,0 +1,132 @@
+"""Clusters of real local processes.
+
+TensorFlow's servers listen on every interface, so each test runs in a network namespace that has
+only loopback.
+"""
+
+import contextlib
+import json
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from checkpointing import CheckpointManager
+from scripts.campaigns.crash import saved_tensors
+from summaries import read_run
+from tests.support.jobs import exit_code, forked, run_isolated
+from tests.support.toy import steps_of
+from tests.trainers.distribution.classifier import classifier
+from trainers import Trainer, TrainingError, cli
+from trainers.cli.setup import make_strategy
+from trainers.testing import curve_differences
+
+WORKERS = {"worker": ["127.0.0.1:2001", "127.0.0.1:2002"]}
+LOST_A_PEER = 42
+SERVERS = {"chief": ["127.0.0.1:2000"], "ps": ["127.0.0.1:2003"], **WORKERS}
+
+
+def join(cluster, kind, index):
+    os.environ["TF_CONFIG"] = json.dumps(
+        {"cluster": cluster, "task": {"type": kind, "index": index}}
+    )
+
+
+def worker(index, logdir, victim, number):
+    def suffer(report):
+        if index == victim and report.step == 10:
+            os.kill(os.getpid(), number)
+
+    join(WORKERS, "worker", index)
+    strategy = make_strategy("multi-worker", peer_timeout=15 if number == signal.SIGSTOP else 100)
+    trainer = classifier(logdir, strategy, normalize=True, hooks=[suffer], save_every=4)
+    try:
+        assert trainer.train(steps=16).eval["examples"] == 36
+    except TrainingError:
+        os._exit(LOST_A_PEER)
+
+
+def job(logdir, victim=None, number=None):
+    with (
+        forked(worker, 0, logdir, victim, number) as chief,
+        forked(worker, 1, logdir, victim, number) as other,
+    ):
+        return [exit_code(chief), None if number == signal.SIGSTOP else exit_code(other)]
+
+
+def interrupt_workers(folder):
+    unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
+    manager = CheckpointManager(broken / "checkpoints", {}, read_only=True)
+    assert job(unbroken) == [0, 0]
+    assert steps_of(unbroken / "train") == list(range(2, 17, 2))
+    assert len(list(unbroken.glob("train/events.*"))) == 1
+
+    assert job(broken, 1, signal.SIGKILL) == [LOST_A_PEER, -signal.SIGKILL]
+    assert job(broken, 0, signal.SIGKILL) == [-signal.SIGKILL, LOST_A_PEER]
+    assert job(broken, 1, signal.SIGSTOP) == [LOST_A_PEER, None]
+    assert job(broken, 1, signal.SIGTERM) == [-signal.SIGTERM] * 2
+    assert manager.latest_step == 10
+
+    assert job(broken) == [0, 0]
+    assert saved_tensors(broken) == saved_tensors(unbroken)
+    assert any(key.startswith("trainer/ledger") for key in saved_tensors(broken)), "per replica"
+    assert not list(curve_differences(unbroken, broken))
+
+    with pytest.warns(match="replicas was 2"):
+        assert classifier(broken, normalize=True).train(steps=18).step == 18
+
+
+def test_workers_resume_exactly_after_kills_and_stop_together_on_sigterm(tmp_path):
+    run_isolated(interrupt_workers, tmp_path)
+
+
+def command(kind, index, arguments):
+    join(SERVERS, kind, index)
+    raise SystemExit(cli.main(arguments))
+
+
+def coordinate(logdir, workers):
+    join(SERVERS, "chief", 0)
+    trainer = classifier(logdir, strategy := make_strategy("parameter-server"), normalize=True)
+    report = trainer.train(steps=12)
+
+    assert all("/job:ps" in weight.value.device for weight in trainer.state["model"].weights)
+    assert int(trainer.state["optimizer"].iterations) == 12
+    assert report.eval["examples"] == 36
+
+    def process_id():
+        stat = tf.io.read_file(tf.strings.join(["/proc/self/", "stat"]))
+        return {"pid": tf.strings.to_number(tf.strings.split(stat)[0], tf.int64)}
+
+    assert Trainer(process_id, None, {}, strategy=strategy).train(steps=1).train["pid"] in workers
+
+
+def use_parameter_servers(folder):
+    train = ["train", "linear", "--strategy", "parameter-server", "--logdir", f"{folder}/linear"]
+    with contextlib.ExitStack() as servers:
+        tasks = [("ps", 0), ("worker", 0), ("worker", 1)]
+        pids = [servers.enter_context(forked(command, *task, train)).pid for task in tasks]
+        for steps in ("130", "200"):
+            with forked(command, "chief", 0, [*train, "--steps", steps]) as chief:
+                assert exit_code(chief) == 0
+        with forked(coordinate, f"{folder}/classifier", pids[1:]) as chief:
+            assert exit_code(chief) == 0
+
+    assert "Resumed at step 130" in Path(folder, "linear/train.log").read_text()
+    run = read_run(f"{folder}/linear/train")
+    assert run.scalars("loss").steps.tolist() == [100, 200]
+    np.testing.assert_allclose(run.scalars("weights/x2").values[-1], 4, atol=0.02)
+
+
+def test_a_parameter_server_run_learns_and_resumes_at_its_step(tmp_path):
+    run_isolated(use_parameter_servers, tmp_path)
+
+
+def test_a_cluster_strategy_without_tf_config_is_explained(monkeypatch, capsys):
+    monkeypatch.delenv("TF_CONFIG", raising=False)
+
+    assert cli.main(["train", "linear", "--strategy", "multi-worker"]) == 1
+    assert "needs TF_CONFIG" in capsys.readouterr().err

@@ -1,0 +1,139 @@
+"""The Trainer says so when a resume cannot be exact."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.toy import ROWS, rows, toy
+from trainers import ResumeWarning, Trainer, TrainingError, set_seed
+from trainers.testing import assert_resumable
+
+pytestmark = pytest.mark.filterwarnings("error")
+every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+
+
+@every_mode
+def test_a_changed_variable_outside_the_state_is_named(mode, tmp_path):
+    kept, lost = tf.Variable(0.0, name="kept"), tf.Variable([0.0, 0.0], name="lost")
+
+    def train_step():
+        kept.assign_add(1.0)
+        lost.assign_add([1.0, 1.0])
+
+    with pytest.raises(TrainingError, match=r"changes lost \(2,\), which the state lacks"):
+        Trainer(train_step, None, {"kept": kept}, logdir=tmp_path, mode=mode).train(steps=3)
+    assert not list(tmp_path.glob("checkpoints/*/"))
+
+
+def test_a_change_in_a_rare_branch_of_a_nested_function_is_found():
+    average = tf.Variable(0.0, name="average")
+
+    @tf.function
+    def update(step):
+        for _ in tf.range(2):
+            if step % 1000 == 0:
+                average.assign_add(1.0)
+
+    trainer = Trainer(lambda: update(trainer.step_tensor), None, {})
+    with pytest.raises(TrainingError, match="average"):
+        trainer.train(steps=1)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_forgotten_optimizer_is_found(mode):
+    w, optimizer = keras.Variable(1.0), keras.optimizers.Adam(name="forgotten")
+
+    with pytest.raises(TrainingError, match="forgotten/iteration"):
+        Trainer(lambda: optimizer.apply([w * 1], [w]), None, {"w": w}, mode=mode).train(steps=1)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_frozen_network_may_stay_outside_the_state(mode):
+    layers = keras.layers
+    teacher = keras.Sequential([layers.LSTM(2), layers.BatchNormalization(), layers.Dropout(0.5)])
+    teacher.build((None, 3, 1))
+    x = tf.Variable(ROWS[:, :, None])
+
+    def train_step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(teacher(x, training=False) ** 2)
+        x.assign_sub(tape.gradient(loss, x))
+
+    Trainer(train_step, None, {"x": x}, mode=mode).train(steps=2)
+
+    assert (x.numpy() != ROWS[:, :, None]).any()
+
+
+def test_an_object_with_a_state_dict_answers_for_its_variables():
+    class Counter:
+        def __init__(self):
+            self.parts = {"count": tf.Variable(0)}
+
+        def state_dict(self):
+            return {"count": int(self.parts["count"])}
+
+        def load_state_dict(self, state):
+            self.parts["count"].assign(state["count"])
+
+    counter = Counter()
+    trainer = Trainer(lambda: {"n": counter.parts["count"].assign_add(1)}, None, {"c": counter})
+
+    assert trainer.train(steps=3).train == {"n": 2}
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize(
+    ("draw", "advice"),
+    [
+        (lambda: tf.random.normal([]), r"tf\.random\.normal.*trainer\.rng\.normal"),
+        (lambda: tf.random.categorical([[0.0, 0.0]], 1), "stateless_categorical with seed="),
+        (lambda: np.random.rand(), "default_rng"),
+    ],
+)
+def test_randomness_that_cannot_resume_gets_a_replacement(draw, advice, mode):
+    with pytest.warns(ResumeWarning, match=advice):
+        Trainer(lambda: {"x": draw()}, None, {}, mode=mode).train(steps=1)
+
+
+@pytest.mark.parametrize("stop", [5, 7], ids=["between epochs", "within an epoch"])
+def test_data_that_comes_back_different_is_reported(stop, tmp_path):
+    toy(tmp_path, lambda: rows().shuffle(22, seed=1).batch(5)).train(steps=stop)
+
+    with pytest.warns(ResumeWarning, match=f"data at step {stop} is not what it was"):
+        toy(tmp_path, lambda: rows().shuffle(22, seed=2).batch(5)).train(steps=9)
+    assert "not what it was" in (tmp_path / "train.log").read_text()
+
+
+def test_data_that_has_become_shorter_is_reported(tmp_path):
+    toy(tmp_path, lambda: rows().batch(5)).train(steps=4)
+
+    with pytest.warns(ResumeWarning, match="not what it was"):
+        assert toy(tmp_path, lambda: rows().batch(5).take(2)).train(steps=9).step == 9
+
+
+def test_another_library_version_is_reported(tmp_path, monkeypatch):
+    toy(tmp_path).train(steps=2)
+    monkeypatch.setattr(keras, "__version__", "99")
+
+    with pytest.warns(ResumeWarning, match='keras was "3.* and is now "99"'):
+        toy(tmp_path).train(steps=3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [("w", "w differs"), ("result", "train/count differs from step 6")]
+)
+def test_assert_resumable_names_the_first_difference(changes, message):
+    def make(logdir):
+        set_seed(0)
+        w, calls = tf.Variable(0.0), []  # The list is state that nobody saves.
+
+        def train_step():
+            calls.append(None)
+            w.assign_add(len(calls) if changes == "w" else 1)
+            return {"count": len(calls)}
+
+        return Trainer(train_step, None, {"w": w}, logdir=logdir, log_every=2, mode="eager")
+
+    with pytest.raises(AssertionError, match=message):
+        assert_resumable(make, steps=8, stops=[4])

@@ -1,0 +1,202 @@
+"""`stepkeeper train`, `evaluate`, `predict` and `benchmark`."""
+
+import gzip
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+import tensorflow as tf
+
+from summaries import read_run
+from tests.support.jobs import STEPKEEPER, started, wait_until
+from tests.support.toy import files, shuffled, toy
+from trainers import cli, console, models
+from trainers.datasets import download, idx
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command):
+    return cli.main(command.split())
+
+
+def test_help_and_the_readers_do_not_import_tensorflow():
+    program = (
+        "import sys, summaries; from trainers import cli\n"
+        "summaries.SummaryWriter('run', max_queue=0).scalar('x', 1)\n"
+        "for c in ['--help', 'train --help', 'runs .', 'export .']: assert not cli.main(c.split())\n"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    shown = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+
+    assert all(f"  {name} " in shown.stdout for name in [*cli.COMMANDS, *models.MODELS])
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_a_models_help_lists_its_settings(name, capsys):
+    with pytest.raises(SystemExit):
+        run(f"train {name} --help")
+
+    shown = capsys.readouterr().out
+    assert all(f"{field.replace('_', '-')}" in shown for field in vars(models.load(name).Config()))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian", "no command 'trian'"),
+        ("train resnet", "no model 'resnet'"),
+        ("train linear --stpes 3", "--stpes"),
+        ("train linear --steps many", "--steps"),
+        ("train linear --steps 1 --epochs 1", "not both"),
+        ("train linear --batch-size 0", "--batch-size is 0"),
+        ("train linear --device abacus", "'abacus' is not a device"),
+        ("train linear --device gpu:99", "no device 'gpu:99'; use one of auto, cpu"),
+        ("train linear --target z", "no column 'z'"),
+        ("train mnist --data nowhere", "nowhere"),
+        ("train gan --strategy mirrored", "one device only"),
+        ("train lagrange --download", "no data to download"),
+        ("predict nowhere", "nowhere has no config.json"),
+        ("evaluate nowhere --follow --step 3", "leave --step out"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(command, message, capsys, tmp_path):
+    assert run(command) == 1
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda content: None, "train-images"),
+        (lambda content: content[:5000], "cut short"),
+        (lambda content: b"<html></html>", "web page"),
+    ],
+)
+def test_a_bad_idx_file_is_named(damage, cause, tmp_path, capsys):
+    (path,) = shutil.copytree(idx.SAMPLE, tmp_path / "data").glob("train-images*")
+    content = damage(gzip.decompress(path.read_bytes()))
+    path.unlink() if content is None else path.write_bytes(content)
+
+    assert run("train mnist --data data") == 1
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "train-images" in line
+    assert cause in line
+
+
+def test_changed_settings_need_a_flag(capsys):
+    assert run("train linear --steps 5") == 0
+    assert run("train linear --steps 9 --learning-rate 0.01") == 1
+    assert "learning_rate was 0.1 and is now 0.01" in capsys.readouterr().err
+
+    assert run("train linear --steps 9 --learning-rate 0.01 --allow-changes") == 0
+    assert read_run("runs/linear").hparams["learning_rate"] == 0.01
+
+
+def test_data_is_downloaded_only_when_asked_for(tmp_path, monkeypatch):
+    (table := tmp_path / "table.csv").write_text("a,b\n1,2\n2,4\n")
+    asked = []
+    monkeypatch.setattr(download, "fetch", lambda name: asked.append(name) or table)
+
+    assert (run("train linear --steps 1 --logdir generated"), asked) == (0, [])
+    assert (run("train linear --steps 1 --download"), asked) == (0, ["wine"])
+    assert json.loads((tmp_path / "runs/linear/config.json").read_text())["data"] == str(table)
+
+
+def test_a_follower_evaluates_checkpoints_as_they_appear(tmp_path):
+    folder = tmp_path / "runs/linear"
+    assert run("train linear --steps 10 --evaluate-every 10") == 0
+    with started([*STEPKEEPER, "evaluate", folder, "--follow"], stdout=subprocess.PIPE) as follower:
+        assert follower.stdout.readline() == "step\t10\n"
+        assert run("train linear --steps 30 --evaluate-every 10 --save-every 10") == 0
+        before = {path: data for path, data in files(folder).items() if "follow" not in path.parts}
+        wait_until(
+            lambda: (
+                "loss" in (r := read_run(folder / "follow")).tags and len(r.scalars("loss")) == 3
+            )
+        )
+
+    assert run(f"evaluate {folder} --follow --timeout 0") == 0  # Has nothing to add.
+    theirs, ours = (read_run(folder / side).scalars("loss") for side in ("follow", "eval"))
+    assert theirs.steps.tolist() == [10, 20, 30]
+    assert theirs.values.tolist() == ours.values.tolist()
+    assert before.items() <= files(folder).items()
+
+
+def test_progress_is_plain_lines_when_not_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(console, "_LINE_SECONDS", 0)
+    monkeypatch.setattr(console, "_BAR_SECONDS", 0)
+    toy(quiet=False).train(epochs=2)
+
+    shown = capsys.readouterr().err
+    assert re.search(r"^step 9/10  [\d.]+ steps/s  0:00:0\d left  loss ", shown, re.MULTILINE)
+    assert "\x1b" not in shown
+
+
+def test_progress_is_a_bar_on_a_terminal(monkeypatch):
+    monkeypatch.setattr(console, "_BAR_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    screen, device = pty.openpty()
+    shown = bytearray()
+
+    def read():
+        while not shown.endswith(b"the end"):
+            shown.extend(os.read(screen, 4096))
+
+    (reader := threading.Thread(target=read, daemon=True)).start()
+    with open(device, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        toy(quiet=False).train(epochs=2)
+        print("the end", end="", file=terminal, flush=True)
+        reader.join(60)
+    os.close(screen)
+
+    assert re.search(r"━.*step 9/10 .* steps/s .* left", shown.decode())
+
+
+def test_a_slow_skip_shows_progress_and_the_faster_form(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(console, "_SLOW_SKIP_SECONDS", 0)
+    monkeypatch.setattr(console, "_LINE_SECONDS", 0)
+    for _ in range(2):
+        toy(tmp_path, lambda: shuffled().repeat(), log_every=300, quiet=False).train(steps=300)
+
+    shown = capsys.readouterr().err
+    assert "function of the epoch" in shown
+    assert "skipped 256/299 batches" in shown
+
+
+def test_benchmark_gives_rates_for_each_mode(capsys):
+    assert run("benchmark linear --seconds 0.02 --format json") == 0
+
+    rows = json.loads(capsys.readouterr().out)
+    assert [(row["mode"], row["batch_size"]) for row in rows] == [
+        ("eager", 64),
+        ("graph", 64),
+        ("xla", 64),
+    ]
+    assert all(row["forward"] > 0 and row["training"] > 0 for row in rows)
+
+
+def test_benchmark_reports_a_mode_that_cannot_run(capsys, monkeypatch):
+    def forward(state, batch):
+        return tf.strings.as_string(batch)
+
+    monkeypatch.setattr(models.load("linear"), "forward", forward)
+
+    assert run("benchmark linear --seconds 0.02 --modes xla") == 0
+    assert re.search(r"xla +cannot run +[\d,]+\s+xla: .*AsString", capsys.readouterr().out)

@@ -1,0 +1,50 @@
+"""Fails when a release of TensorFlow changes a private name that the Trainer uses."""
+
+import tensorflow as tf
+
+from trainers import set_seed, tf_internals
+
+
+def order():
+    return [int(x) for x in tf.data.Dataset.range(20).shuffle(20)]
+
+
+def test_a_temporary_seed_decides_shuffles_and_is_then_gone():
+    set_seed(0)
+    expected = order()
+    set_seed(0)
+    orders = []
+    for seed in (1, 1, 2):
+        with tf_internals.temporary_seed(seed):
+            orders.append(order())
+
+    assert orders[0] == orders[1] != orders[2]
+    assert order() == expected
+
+
+def test_op_types_are_recorded_only_inside():
+    with tf_internals.recorded_op_types() as types:
+        tf.math.cos(1.0)
+    tf.math.sin(1.0)
+
+    assert types == {"Cos"}
+
+
+def test_a_call_says_which_variables_it_only_reads():
+    read, written = tf.Variable(1.0), tf.Variable(1.0)
+    inner = tf.function(lambda: written.assign(read + 1))
+    graph = tf.function(lambda: inner()).get_concrete_function().graph
+
+    (call,) = (op for op in graph.get_operations() if op.type.endswith("Call"))
+    assert len(call.inputs) == 2
+    assert len(tf_internals.read_only_inputs(call)) == 1
+
+
+def test_the_stages_of_a_dataset_have_names_and_graphs():
+    one = tf.data.Dataset.random(1).take(3)
+    stages = list(tf_internals.stages(one.shuffle(3).repeat(2).concatenate(one).map(tf.abs)))
+
+    names = {tf_internals.stage_name(stage) for stage in stages}
+    assert names >= {"Shuffle", "Repeat", "Concatenate", "Random"}
+    (graph,) = tf_internals.stage_graphs(stages[0])
+    assert "Abs" in {op.type for op in graph.get_operations()}

@@ -1,0 +1,1 @@
+"""What `stepkeeper benchmark` measures with, and the one network that only it has."""

@@ -1,0 +1,60 @@
+"""`stepkeeper benchmark MODEL`: examples a second in each mode, to help choose one."""
+
+import dataclasses
+import json
+import sys
+from typing import Literal
+
+import rich.console
+import rich.table
+
+from trainers import models
+from trainers.cli.flags import parse, pick_model
+from trainers.cli.setup import import_tensorflow, start_tensorflow
+
+Mode = Literal["eager", "graph", "xla"]
+CHOICES = models.MODELS | {"resnet50": "Keras's ResNet-50, on generated images"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    modes: tuple[Mode, ...] = ("eager", "graph", "xla")
+    seconds: float = 3.0
+    """How long to time each cell, after its warm-up."""
+    device: str = "auto"
+    """auto (a GPU if there is one), cpu, gpu or gpu:N."""
+    format: Literal["table", "json"] = "table"
+
+
+def main(args: list[str]) -> None:
+    if (name := pick_model("benchmark", args, CHOICES)) is None:
+        return
+    import_tensorflow()
+    from trainers.benchmark import resnet50, throughput
+
+    model = resnet50 if name == "resnet50" else models.load(name)
+    groups = dataclasses.make_dataclass("Flags", [("model", model.Config), ("timing", Options)])
+    flags = parse(groups, args[1:], f"benchmark {name}", f"Times {name} in each mode.")
+    options: Options = flags.timing
+    start_tensorflow(options.device)
+
+    rows = []
+    for mode in options.modes:
+        print(f"Timing {name} in {mode} mode.", file=sys.stderr)
+        rates = throughput.measure(model, flags.model, mode, options.seconds)
+        rows.append({"model": name, "mode": mode, **dataclasses.asdict(rates)})
+    if options.format == "json":
+        print(json.dumps(rows, indent=2))
+        return
+    table = rich.table.Table("mode", box=None, pad_edge=False)
+    for heading in ("forward, examples/s", "training, examples/s"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(row["mode"], *(_cell(row[part]) for part in ("forward", "training")))
+    rich.console.Console().print(table)
+    for row in filter(lambda row: row["error"], rows):
+        print(f"{row['mode']}: {row['error']}")
+
+
+def _cell(rate: float | None) -> str:
+    return "cannot run" if rate is None else f"{rate:,.{0 if rate >= 100 else 2}f}"

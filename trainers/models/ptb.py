@@ -25,6 +25,7 @@ SIZES = {"test": (20, 0.0), "small": (200, 0.2), "large": (650, 0.5)}  # Width a
 OPTIMIZERS = {"sgd": (keras.optimizers.SGD, 20.0), "adam": (keras.optimizers.Adam, 0.002)}
 LAYERS = 2
 PADDING = -1
+WARM_UP_WORDS = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +114,7 @@ def build(config: Config, /, *, test: bool = False, **options: Any) -> Trainer:
     data = corpus.load(config.data)
     announce(data.source)
     model = Network(config.size, len(data.vocabulary))
+    # The LSTMs' state goes on from batch to batch, so it is saved like any other variable.
     carry = tf.Variable(model.blank(config.batch_size), trainable=False)
     kind, rate = OPTIMIZERS[config.optimizer]
     optimizer = kind(config.learning_rate or rate, global_clipnorm=config.clip)
@@ -180,15 +182,18 @@ def sampler(model: Network, vocabulary: Vocabulary) -> Callable[..., list[str]]:
     def sample(
         start: Sequence[str], length: int, temperature: float, rng: np.random.Generator
     ) -> list[str]:
-        words, carry = [corpus.END, *start], model.blank(1)
-        for position in range(len(start) + length):
-            logits, carry = step(tf.constant([[vocabulary[words[position]]]]), carry)
-            if position >= len(start):
-                # The largest logit after Gumbel noise is a draw from the softmax.
-                noisy = logits.numpy()[0] + temperature * rng.gumbel(size=len(vocabulary))
-                if (word := vocabulary.words[noisy.argmax()]) == corpus.END:
-                    break
-                words.append(word)
+        carry = model.blank(1)
+        # In training a sentence always follows another, so one is made up first and dropped.
+        for given, limit in (([], WARM_UP_WORDS), (start, length)):
+            words = [corpus.END, *given]
+            for position in range(len(given) + limit):
+                logits, carry = step(tf.constant([[vocabulary[words[position]]]]), carry)
+                if position >= len(given):
+                    # The largest logit after Gumbel noise is a draw from the softmax.
+                    noisy = logits.numpy()[0] + temperature * rng.gumbel(size=len(vocabulary))
+                    if (word := vocabulary.words[noisy.argmax()]) == corpus.END:
+                        break
+                    words.append(word)
         return words[1:]
 
     return sample

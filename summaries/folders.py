@@ -161,7 +161,7 @@ class RemoteFolder:
             return fsspec.core.url_to_fs(self._url)
         except ImportError as error:
             extra = _EXTRAS.get(self._url.partition("://")[0])
-            remedy = f"pip install 'stepkeeper[{extra}]'" if extra else "install fsspec's driver"
+            remedy = f"install Stepkeeper's `{extra}` extra" if extra else "install fsspec's driver"
             raise ImportError(f"{self._url} needs a missing package: {remedy}. {error}") from error
         except ValueError as error:
             raise ValueError(f"{self._url} is no URL that fsspec can open: {error}") from error

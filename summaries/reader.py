@@ -165,7 +165,7 @@ def to_frame(runs: Run | Mapping[str, Run]) -> "pandas.DataFrame":
     try:
         import pandas
     except ImportError as error:
-        raise ImportError("A frame needs pandas: pip install 'stepkeeper[tables]'.") from error
+        raise ImportError("A frame needs pandas: install Stepkeeper's `tables` extra.") from error
 
     named = {".": runs} if isinstance(runs, Run) else runs
     keys = [(name, tag) for name in named for tag in named[name]._points if tag.kind == "scalar"]

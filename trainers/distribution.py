@@ -148,11 +148,11 @@ class ParameterServers(Placement):
 
         return run
 
-    def map(self, function: Callable, batches: Iterable) -> Iterator:
+    def map(self, function: Callable, batches: Iterable, *, in_turn: bool = False) -> Iterator:
         batches = iter(batches)
         while pending := [
             self._coordinator.schedule(function, args=(batch,))
-            for batch in itertools.islice(batches, _STEPS_IN_FLIGHT)
+            for batch in itertools.islice(batches, 1 if in_turn else _STEPS_IN_FLIGHT)
         ]:
             self._coordinator.join()
             yield from self._coordinator.fetch(pending)

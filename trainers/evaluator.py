@@ -92,7 +92,11 @@ class Evaluator:
 
         sums: dict[str, float] = collections.defaultdict(float)
         total, count = 0.0, 0
-        for weighted, weight in placement.map(self._compiled[key], self._open(now.number)):
+        # Keras's metrics read, add and assign, so workers would overwrite each other's updates.
+        in_turn = bool(self._metrics)
+        for weighted, weight in placement.map(
+            self._compiled[key], self._open(now.number), in_turn=in_turn
+        ):
             now.between_batches()
             total, count = total + float(weight), count + 1
             for name, value in weighted.items():

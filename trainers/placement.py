@@ -37,8 +37,11 @@ class Placement:
         """Makes `function` take a global batch, and return its results summed over replicas."""
         return function
 
-    def map(self, function: Callable, batches: Iterable) -> Iterable:
-        """The results of a function from one of those two methods, for each batch in order."""
+    def map(self, function: Callable, batches: Iterable, *, in_turn: bool = False) -> Iterable:
+        """The results of a function from one of those two methods, for each batch in order.
+
+        Remote calls overlap, unless `in_turn`.
+        """
         return map(function, batches)
 
     def highest(self, *values: int) -> tuple[int, ...]:

@@ -191,5 +191,5 @@ def _connect(url: str) -> tuple[Any, str]:
         return fsspec.core.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
         extra = _EXTRAS.get(protocol)
-        remedy = f"pip install 'stepkeeper[{extra}]'" if extra else f"install fsspec ({error})"
+        remedy = f"install Stepkeeper's `{extra}` extra" if extra else f"install fsspec ({error})"
         raise ImportError(f"{url} needs support for {protocol}:// URLs: {remedy}") from error

@@ -104,10 +104,8 @@ def memory(folder: str) -> tuple[float, float]:
 
 def row(measure: str, ours: float, peer: float, least: float, unit: str = "µs") -> None:
     met = "yes" if peer / ours >= least else "no"
-    print(
-        f"| {measure} | {ours:,.0f} {unit} | {peer:,.0f} {unit} | {peer / ours:.2f}x | {least:.2f}x | {met} |",
-        flush=True,
-    )
+    cells = f"{ours:,.0f} {unit} | {peer:,.0f} {unit} | {peer / ours:.2f}x | {least:.2f}x"
+    print(f"| {measure} | {cells} | {met} |", flush=True)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """Small states, and child processes that start without importing TensorFlow anew."""
 
-import multiprocessing
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -9,9 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from checkpointing import CheckpointManager, Keep
-
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["checkpointing", "pytest"])
+from tests.support.jobs import processes
 
 
 def in_child(function, *args):

@@ -1,17 +1,15 @@
 """Variables of tf.distribute strategies. Each test has a process of its own, for its devices."""
 
 import os
-import shutil
-import sys
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 from keras import layers
 
 from checkpointing.state import Snapshot, components, find_variables
-from tests.checkpointing.helpers import in_child, load, run, save
+from tests.checkpointing.helpers import in_child, load, save
+from tests.support.jobs import run_isolated
 
 
 def split_cpu(count):
@@ -120,24 +118,10 @@ def check_parameter_server(folder):
     assert saved["optimizer/iterations"] == [1]
     assert copies(resumed) == saved
     assert all("/job:ps" in variable.device for variable in find_variables(resumed).values())
-    print(len(servers), "servers", flush=True)
+    assert len(servers) == 2
     os._exit(0)  # the servers cannot be stopped
 
 
 def test_variables_on_a_parameter_server_round_trip(tmp_path):
-    # TensorFlow's servers listen on every interface, so they get a network of their own.
-    isolated = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    if not shutil.which("unshare") or run(*isolated, "true").returncode:
-        pytest.skip("cannot make a loopback-only network namespace here")
-    program = f"import {__name__} as test; test.check_parameter_server({str(tmp_path)!r})"
-    result = run(*isolated, sys.executable, "-c", program)
-    assert (result.returncode, result.stdout) == (0, "2 servers\n"), result.stderr
+    run_isolated(check_parameter_server, tmp_path)
     assert load(tmp_path, make(tf.distribute.get_strategy())) == 0

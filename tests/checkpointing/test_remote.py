@@ -148,6 +148,6 @@ def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
         CheckpointManager("nonsense://bucket/run", {})
     monkeypatch.setitem(sys.modules, "fsspec", None)
     for protocol, extra in (("s3", "s3"), ("gs", "gcs")):
-        with pytest.raises(ImportError, match=rf"stepkeeper\[{extra}\]"):
+        with pytest.raises(ImportError, match=f"`{extra}` extra"):
             CheckpointManager(f"{protocol}://bucket/run", {})
     assert not os.listdir()

@@ -114,7 +114,7 @@ def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
         SummaryWriter("nonsense://bucket/run")
     monkeypatch.setitem(sys.modules, "fsspec", None)
     for opener, url, extra in [(SummaryWriter, "s3://b/run", "s3"), (read_run, "gs://b/r", "gcs")]:
-        with pytest.raises(ImportError, match=rf"stepkeeper\[{extra}\]"):
+        with pytest.raises(ImportError, match=f"`{extra}` extra"):
             opener(url)
     assert not list(tmp_path.iterdir())
 

@@ -18,6 +18,9 @@ ROOT = Path(__file__).parents[2]
 STEPKEEPER = [str(Path(sys.executable).with_name("stepkeeper"))]
 PATIENCE_SECS = 120
 
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["trainers.testing", "pytest"])
+
 
 def stepkeeper(*args, **options):
     """Runs the command to its end."""
@@ -38,9 +41,7 @@ def started(command, **options):
 @contextlib.contextmanager
 def forked(function, *args):
     """Runs a module's function in a process that has TensorFlow imported, and not yet started."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trainers.testing", "trainers.hooks"])
-    process = context.Process(target=function, args=args)
+    process = processes.Process(target=function, args=args)
     process.start()
     try:
         yield process

@@ -33,7 +33,8 @@ def test_help_and_the_readers_do_not_import_tensorflow():
     program = (
         "import sys, summaries; from trainers import cli\n"
         "summaries.SummaryWriter('run', max_queue=0).scalar('x', 1)\n"
-        "for c in ['--help', 'train --help', 'runs .', 'export .']: assert not cli.main(c.split())\n"
+        "for command in ['--help', 'train --help', 'runs .', 'export .']:\n"
+        "    assert not cli.main(command.split())\n"
         "assert 'tensorflow' not in sys.modules"
     )
     shown = subprocess.run(
@@ -116,6 +117,8 @@ def test_data_is_downloaded_only_when_asked_for(tmp_path, monkeypatch):
     assert (run("train linear --steps 1 --logdir generated"), asked) == (0, [])
     assert (run("train linear --steps 1 --download"), asked) == (0, ["wine"])
     assert json.loads((tmp_path / "runs/linear/config.json").read_text())["data"] == str(table)
+    assert run("train linear --steps 1 --download --data colors --logdir other") == 0
+    assert asked == ["wine", "colors"]
 
 
 def test_a_follower_evaluates_checkpoints_as_they_appear(tmp_path):

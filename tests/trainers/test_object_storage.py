@@ -9,7 +9,9 @@ import fsspec
 import pytest
 
 from checkpointing import CheckpointError
+from summaries import read_run
 from tests.support.jobs import exit_code, forked
+from tests.support.tensorboard import serve
 from tests.support.toy import toy, weights
 from trainers import cli
 from trainers.testing import curve_differences
@@ -40,6 +42,11 @@ def test_a_killed_run_resumes_from_the_bucket_alone(s3, tmp_path, monkeypatch):
 
     assert weights(resumed) == weights(unbroken)
     assert not list(curve_differences(tmp_path / "unbroken", url))
+    loss = read_run(tmp_path / "unbroken/train").scalars("loss")
+    with serve(url, load_fast=False) as board:
+        board.wait_for_scalars(
+            "train", "loss", zip(loss.steps.tolist(), loss.values.tolist(), strict=True)
+        )
     with fsspec.open(f"{url}/train.log", "r") as log:
         assert "Resumed at step 1" in log.read()
 

@@ -10,6 +10,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from trainers.cli.flags import pick
+from trainers.cli.setup import import_tensorflow
+
 COMMANDS = {
     "train": "Train a bundled model, or resume its run",
     "evaluate": "Evaluate a run's checkpoints, once or as they appear",
@@ -24,16 +27,13 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
-    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in ("-h", "--help"):
-        print("usage: stepkeeper COMMAND [--help] ...\n")
-        for command, summary in COMMANDS.items():
-            print(f"  {command:<13}{summary}")
-        return 0
+    args = list(sys.argv[1:] if argv is None else argv)
     try:
-        if name not in COMMANDS:
-            raise ValueError(f"There is no command {name!r}; use one of {', '.join(COMMANDS)}.")
-        return importlib.import_module(f"{__name__}.{name}").main(args) or 0
+        if (name := pick("command", COMMANDS, args)) is None:
+            return 0
+        if name == "checkpoints":  # The others import it themselves, once they need it.
+            import_tensorflow()
+        return importlib.import_module(f"{__name__}.{name}").main(args[1:]) or 0
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         if os.environ.get("STEPKEEPER_DEBUG"):
             raise

@@ -9,7 +9,7 @@ import rich.console
 import rich.table
 
 from trainers import models
-from trainers.cli.flags import parse, pick_model
+from trainers.cli.flags import parse, pick
 from trainers.cli.setup import import_tensorflow, start_tensorflow
 
 Mode = Literal["eager", "graph", "xla"]
@@ -27,7 +27,7 @@ class Options:
 
 
 def main(args: list[str]) -> None:
-    if (name := pick_model("benchmark", args, CHOICES)) is None:
+    if (name := pick("model", CHOICES, args, "benchmark")) is None:
         return
     import_tensorflow()
     from trainers.benchmark import resnet50, throughput

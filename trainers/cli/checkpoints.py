@@ -12,6 +12,7 @@ from rich.filesize import decimal as size
 
 from checkpointing import CheckpointError, DamagedError, catalog, compare
 from checkpointing.checkpoint import find_store, open_checkpoint
+from trainers.cli.flags import parse, pick
 
 Step = int | Literal["best"]
 PathArg = Annotated[str, tyro.conf.arg(metavar="PATH")]
@@ -163,6 +164,7 @@ def main(args: list[str]) -> int:
         "diff": diff,
         "average": average,
     }
-    return tyro.extras.subcommand_cli_from_dict(
-        commands, prog="stepkeeper checkpoints", description=__doc__, args=args or ["--help"]
-    )
+    summaries = {name: str(run.__doc__).partition(".")[0] for name, run in commands.items()}
+    if (name := pick("action", summaries, args, "checkpoints")) is None:
+        return 0
+    return parse(commands[name], args[1:], f"checkpoints {name}")

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import tyro
 
 import summaries
-from trainers.cli import _logs
+from trainers.cli import experiments
+from trainers.cli.flags import parse
 
 Curve = tuple[str, str, summaries.Series[np.ndarray]]
 
@@ -27,29 +27,29 @@ _ROWS_AT_A_TIME = 10_000
 class Flags:
     """Writes every scalar point, in the columns run, tag, step, wall_time and value."""
 
-    root: _logs.Root
+    root: experiments.Root
     """A folder or URL with runs at any depth."""
     format: Literal["csv", "jsonl", "parquet"] | None = None
     """By default what the output's name ends in, or else csv."""
     output: str | None = None
     """A file or URL to write, in place of standard output."""
-    run: _logs.Patterns = ()
+    run: experiments.Patterns = ()
     """Only these runs and the folders inside them; shell patterns work."""
-    tag: _logs.Patterns = ()
+    tag: experiments.Patterns = ()
     """Only these tags; shell patterns work."""
     raw: bool = False
     """Keep the points that restarts abandoned."""
 
 
 def main(args: list[str]) -> None:
-    flags = tyro.cli(Flags, args=args, prog="stepkeeper export")
+    flags = parse(Flags, args, "export")
     formats = {"csv": _csv, "jsonl": _jsonl, "parquet": _parquet}
     encode = formats.get(flags.format or (flags.output or "").rpartition(".")[2].lower(), _csv)
     if encode is _parquet and not flags.output and sys.stdout.isatty():
         raise ValueError("Parquet is not for a terminal; name a file with --output.")
     parts = encode(_curves(flags))
     if flags.output:
-        _logs.save(flags.output, parts)
+        experiments.save(flags.output, parts)
         return
     try:
         sys.stdout.buffer.writelines(parts)
@@ -59,13 +59,16 @@ def main(args: list[str]) -> None:
 
 
 def _curves(flags: Flags) -> list[Curve]:
-    runs = _logs.read(flags.root, flags.raw)
+    runs = experiments.read(flags.root, flags.raw)
     within = {name: set(itertools.accumulate(name.split("/"), "{}/{}".format)) for name in runs}
-    names = _logs.matching("run", flags.run, itertools.chain(*within.values()))
+    names = experiments.matching("run", flags.run, itertools.chain(*within.values()))
     keys = [
-        (name, t) for name in runs if within[name] & names for t in _logs.scalar_tags(runs[name])
+        (name, t)
+        for name in runs
+        if within[name] & names
+        for t in experiments.scalar_tags(runs[name])
     ]
-    tags = _logs.matching("tag", flags.tag, (tag for _, tag in keys))
+    tags = experiments.matching("tag", flags.tag, (tag for _, tag in keys))
     return [(name, tag, runs[name].scalars(tag)) for name, tag in keys if tag in tags]
 
 
@@ -110,7 +113,7 @@ def _parquet(curves: list[Curve]) -> list[bytes]:
         import pyarrow as pa
         from pyarrow import parquet
     except ImportError as error:
-        raise ImportError("Parquet needs pyarrow: pip install 'stepkeeper[tables]'.") from error
+        raise ImportError("Parquet needs pyarrow: install Stepkeeper's `tables` extra.") from error
 
     types = pa.string(), pa.string(), pa.int64(), pa.float64(), pa.float64()
     schema = pa.schema(zip(COLUMNS, types, strict=True))

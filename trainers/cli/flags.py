@@ -5,7 +5,7 @@ import inspect
 import io
 import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tyro
@@ -48,13 +48,17 @@ def _after(action: Callable[[], object], function: Callable) -> Callable:
     return call
 
 
-def pick_model(command: str, args: list[str], choices: Mapping[str, str]) -> str | None:
-    """The model that `args` starts with, or None after listing the models as help."""
+def pick(
+    what: str, choices: Mapping[str, str], args: Sequence[str], command: str = ""
+) -> str | None:
+    """The choice that `args` starts with, or None after listing the choices as help."""
     if not args or args[0] in ("-h", "--help"):
-        print(f"usage: stepkeeper {command} MODEL [--help] ...\n")
+        print(
+            " ".join(f"usage: stepkeeper {command} {what.upper()} [--help] ...".split()), end="\n\n"
+        )
         for name, summary in choices.items():
             print(f"  {name:<15}{summary}")
         return None
     if args[0] not in choices:
-        raise ValueError(f"There is no model {args[0]!r}; start with one of {', '.join(choices)}.")
+        raise ValueError(f"There is no {what} {args[0]!r}; start with one of {', '.join(choices)}.")
     return args[0]

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tyro
 
 import summaries
-from trainers.cli import _logs
+from trainers.cli import experiments
+from trainers.cli.flags import parse
 
 _MOST_PANELS = 36
 _SEED_IN_NAME = re.compile(r"(?<![a-z])seed[-_= ]?\d+|(?<=/)\d+(?=/|$)", re.IGNORECASE)
@@ -25,13 +25,13 @@ _PLACES = ("logdir", "log_dir", "name", "run_name")  # differ between runs whate
 class Flags:
     """Draws scalar curves into a PNG, one panel a tag."""
 
-    root: _logs.Root
+    root: experiments.Root
     """A folder or URL with runs at any depth."""
     output: str = "plot.png"
     """The file or URL to write."""
-    run: _logs.Patterns = ()
+    run: experiments.Patterns = ()
     """Only these runs; shell patterns work."""
-    tag: _logs.Patterns = ()
+    tag: experiments.Patterns = ()
     """Only these tags, such as 'loss' or 'eval/*'. By default all but time/*."""
     smoothing: float = 0.0
     """The weight of the past in a moving average, from 0 to below 1, as in TensorBoard."""
@@ -42,12 +42,12 @@ class Flags:
 
 
 def main(args: list[str]) -> None:
-    flags = tyro.cli(Flags, args=args, prog="stepkeeper plot")
+    flags = parse(Flags, args, "plot")
     if not flags.output.lower().endswith(".png"):
         raise ValueError(f"The plot is a PNG; end --output {flags.output} in .png.")
     file = io.BytesIO()
     draw(flags).savefig(file, format="png", dpi=130)
-    _logs.save(flags.output, [file.getvalue()])
+    experiments.save(flags.output, [file.getvalue()])
     print(flags.output)
 
 
@@ -55,11 +55,11 @@ def draw(flags: Flags) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install 'stepkeeper[plot]'.") from error
+        raise ImportError("Plots need matplotlib: install Stepkeeper's `plot` extra.") from error
 
     if not 0 <= flags.smoothing < 1:
         raise ValueError(f"--smoothing is {flags.smoothing}; use 0 or more, and less than 1.")
-    runs = _logs.experiments(flags.root, flags.run, flags.tag)
+    runs = experiments.select(flags.root, flags.run, flags.tag)
     groups = _group_seeds(runs) if flags.seeds else [(run.name, [run]) for run in runs]
     parts = sorted(
         {part for run in runs for part, _ in run.curves}, key=lambda p: (p != "train", p)
@@ -133,10 +133,12 @@ def _smooth(values: np.ndarray, weight: float) -> np.ndarray:
     return smoothed
 
 
-def _group_seeds(runs: list[_logs.Experiment]) -> list[tuple[str, list[_logs.Experiment]]]:
+def _group_seeds(
+    runs: list[experiments.Experiment],
+) -> list[tuple[str, list[experiments.Experiment]]]:
     """Groups by all hyperparameters but the seed, or else by names like `wide/seed3`, `wide/3`."""
     seeded = [run for run in runs if any(map(_SEED_SETTING.search, run.hparams))]
-    differing = _logs.differing([run.hparams for run in seeded])
+    differing = experiments.differing([run.hparams for run in seeded])
     settings = [
         name for name in differing if not _SEED_SETTING.search(name) and name not in _PLACES
     ]

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tyro
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trainers.cli import _logs
+from trainers.cli import experiments
+from trainers.cli.flags import parse
 
 _HIGHER_IS_BETTER = re.compile(
     r"(?<![a-z])(acc|accuracy|auc|bleu|dice|f1|m?iou|map|precision|psnr|r2|recall|returns?|"
@@ -25,24 +25,26 @@ _HIGHER_IS_BETTER = re.compile(
 class Flags:
     """Tabulates runs: the hyperparameters that differ, and each metric's last and best value."""
 
-    root: _logs.Root
+    root: experiments.Root
     """A folder or URL with runs at any depth."""
-    run: _logs.Patterns = ()
+    run: experiments.Patterns = ()
     """Only these runs; shell patterns work."""
-    tag: _logs.Patterns = ()
+    tag: experiments.Patterns = ()
     """Only these metrics, such as 'loss' or 'eval/*'. By default all but time/*."""
-    maximize: _logs.Patterns = ()
+    maximize: experiments.Patterns = ()
     """Metrics whose best value is the highest, as is assumed of names like accuracy."""
-    minimize: _logs.Patterns = ()
+    minimize: experiments.Patterns = ()
     """Metrics whose best value is the lowest, as is assumed of all other names."""
     sort: str | None = None
     """Put the runs with the best value of this metric first."""
 
 
 def main(args: list[str]) -> None:
-    flags = tyro.cli(Flags, args=args, prog="stepkeeper runs")
-    runs = _logs.experiments(flags.root, flags.run, flags.tag)
-    curves = [{_logs.label(*key): series for key, series in run.curves.items()} for run in runs]
+    flags = parse(Flags, args, "runs")
+    runs = experiments.select(flags.root, flags.run, flags.tag)
+    curves = [
+        {experiments.label(*key): series for key, series in run.curves.items()} for run in runs
+    ]
     metrics = sorted({metric for each in curves for metric in each})
     highest = {metric for metric in metrics if _HIGHER_IS_BETTER.search(metric)}
     highest = (highest | _named(flags.maximize, metrics)) - _named(flags.minimize, metrics)
@@ -56,7 +58,7 @@ def main(args: list[str]) -> None:
         scores = np.array([best.get(metric, math.nan) for best in bests])
         order = np.argsort(-scores if metric in highest else scores, kind="stable").tolist()
 
-    settings = _logs.differing([run.hparams for run in runs])
+    settings = experiments.differing([run.hparams for run in runs])
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("run")
     for title in ["step", *settings]:
@@ -79,7 +81,7 @@ def _named(patterns: tuple[str, ...], metrics: list[str]) -> set[str]:
     if not patterns:
         return set()
     bare = {metric: metric.split("/", 1)[-1] for metric in metrics}
-    names = _logs.matching("metric", patterns, [*bare, *bare.values()])
+    names = experiments.matching("metric", patterns, [*bare, *bare.values()])
     return {metric for metric in metrics if {metric, bare[metric]} & names}
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from trainers import models
-from trainers.cli.flags import parse, pick_model
+from trainers.cli.flags import parse, pick
 from trainers.cli.setup import StrategyName, import_tensorflow, make_strategy, start_tensorflow
 
 
@@ -33,13 +33,14 @@ class Options:
     peer_timeout: float = 300
     """With multi-worker, the seconds after which a silent worker counts as dead."""
     download: bool = False
-    """Fetch the model's public data set into the user's cache, and train on that."""
+    """Fetch the model's public data set into the user's cache, and train on that.
+    With it, --data may name another, such as fashion-mnist."""
     allow_changes: bool = False
     """Resume although settings have changed."""
 
 
 def main(args: list[str]) -> None:
-    if (name := pick_model("train", args, models.MODELS)) is None:
+    if (name := pick("model", models.MODELS, args, "train")) is None:
         return
     import_tensorflow()
     model = models.load(name)
@@ -81,9 +82,11 @@ def _with_data(config: Any, model: ModuleType, name: str, download: bool) -> Any
     paths = {key: value for key, value in vars(config).items() if isinstance(value, Path)}
     if download:
         from trainers.datasets.download import fetch
+        from trainers.datasets.homes import HOMES
 
         if not (downloads := getattr(model, "DOWNLOADS", {})):
             raise ValueError(f"{name} has no data to download; leave --download out.")
         for key, data_set in downloads.items():
-            paths[key] = paths.get(key) or fetch(data_set)
+            wanted = str(paths.get(key, data_set))
+            paths[key] = fetch(wanted) if wanted in HOMES else paths[key]
     return dataclasses.replace(config, **{key: path.resolve() for key, path in paths.items()})

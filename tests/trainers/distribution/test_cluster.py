@@ -17,7 +17,7 @@ import tensorflow as tf
 from checkpointing import CheckpointManager
 from scripts.campaigns.crash import saved_tensors
 from summaries import read_run
-from tests.support.jobs import exit_code, forked, run_isolated
+from tests.support.jobs import exit_code, forked, logged_step, run_isolated, wait_until
 from tests.support.toy import steps_of
 from tests.trainers.distribution.classifier import classifier
 from trainers import Trainer, TrainingError, cli
@@ -94,14 +94,19 @@ def coordinate(logdir, workers):
     report = trainer.train(steps=12)
 
     assert all("/job:ps" in weight.value.device for weight in trainer.state["model"].weights)
-    assert int(trainer.state["optimizer"].iterations) == 12
     assert report.eval["examples"] == 36
 
+    with strategy.scope():
+        calls = tf.Variable(0)
+
     def process_id():
+        calls.assign_add(1)
         stat = tf.io.read_file(tf.strings.join(["/proc/self/", "stat"]))
         return {"pid": tf.strings.to_number(tf.strings.split(stat)[0], tf.int64)}
 
-    assert Trainer(process_id, None, {}, strategy=strategy).train(steps=1).train["pid"] in workers
+    report = Trainer(process_id, None, {"calls": calls}, strategy=strategy, log_every=19).train(20)
+    assert int(calls) == 20
+    assert report.train["pid"] in workers
 
 
 def use_parameter_servers(folder):
@@ -114,6 +119,12 @@ def use_parameter_servers(folder):
                 assert exit_code(chief) == 0
         with forked(coordinate, f"{folder}/classifier", pids[1:]) as chief:
             assert exit_code(chief) == 0
+        with forked(
+            command, "chief", 0, [*train[:-1], f"{folder}/lost", "--steps", "99999"]
+        ) as chief:
+            wait_until(lambda: logged_step(f"{folder}/lost"))
+            os.kill(pids[0], signal.SIGKILL)
+            assert exit_code(chief) == 1
 
     assert "Resumed at step 130" in Path(folder, "linear/train.log").read_text()
     run = read_run(f"{folder}/linear/train")

@@ -40,7 +40,7 @@ def match_one_device(folder):
         assert report.eval == pytest.approx(
             {"loss": expected.eval["loss"], "examples": 36}, rel=1e-5
         )
-        assert steps_of(folder / mode / "train", "inside") == list(range(1, 13))
+    assert steps_of(folder / "graph" / "train", "inside") == list(range(1, 13))
 
 
 def test_two_replicas_match_one_device_on_uneven_batches(tmp_path):

@@ -33,7 +33,7 @@ def read(root: str, raw: bool = False) -> dict[str, summaries.Run]:
     return runs
 
 
-def experiments(root: str, runs: Sequence[str], tags: Sequence[str]) -> list[Experiment]:
+def select(root: str, runs: Sequence[str], tags: Sequence[str]) -> list[Experiment]:
     """Returns the experiments whose names match `runs`, with the curves that match `tags`."""
     everything = read(root)
     found: dict[str, Experiment] = {}

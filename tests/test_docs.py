@@ -1,0 +1,63 @@
+"""The Python examples of each page run in order, in an empty folder. Links lead somewhere."""
+
+import os
+import re
+import runpy
+import signal
+from pathlib import Path
+
+import pytest
+
+from summaries import SummaryWriter, read_run
+from tests.support.jobs import exit_code, forked, run_forked
+from trainers.testing import curve_differences
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run_in(folder, source, die_at=None):
+    def scalar(self, *args, **kwargs):
+        write(self, *args, **kwargs)
+        if kwargs.get("step", self.global_step) == die_at:
+            self.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if die_at:
+        write, SummaryWriter.scalar = SummaryWriter.scalar, scalar
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    Path("example.py").write_text(source)  # AutoGraph needs a file.
+    runpy.run_path("example.py", run_name="__main__")
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES[1:]), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    run_forked(run_in, tmp_path, "\n".join(examples(page)))
+
+
+@pytest.mark.parametrize(
+    ("index", "folder", "die_at", "steps"),
+    [(1, "loop", 250, range(1, 501)), (2, "trainer/train", 300, range(100, 501, 100))],
+)
+def test_the_readmes_loops_resume_with_clean_curves(index, folder, die_at, steps, tmp_path):
+    blocks = examples(PAGES[0])
+    source = blocks[0] + blocks[index]
+    run_forked(run_in, tmp_path / "unbroken", source)
+    with forked(run_in, tmp_path / "killed", source, die_at) as process:
+        assert exit_code(process) == -signal.SIGKILL
+    run_forked(run_in, tmp_path / "killed", source)
+
+    assert read_run(tmp_path / "killed/runs" / folder).scalars("loss").steps.tolist() == [*steps]
+    assert not list(curve_differences(tmp_path / "unbroken", tmp_path / "killed"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+
+    assert [target for target in targets if not (page.parent / target).exists()] == []

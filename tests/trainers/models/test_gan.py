@@ -11,8 +11,8 @@ from trainers.models import gan, mnist
 from trainers.models.trained import Trained
 
 CASE = Case(
-    config={"filters": 2, "hidden": 8, "latent": 4, "batch_size": 16},
-    steps=60,
+    config={"filters": 2, "hidden": 32, "latent": 4, "batch_size": 16, "discriminator_rate": 0.01},
+    steps=140,
     # A discriminator that guesses has 2 ln 2 = 1.39.
     learned=lambda runs: runs["train"].scalars("discriminator_loss").values.min() < 1.2,
     tags={
@@ -53,13 +53,17 @@ def test_generator_makes_images_whose_sides_are_no_multiples_of_four():
 def test_generator_learns_to_fool_and_a_judge_counts_its_samples(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     quick = {"hooks": [], "evaluate": None, "mode": "eager"}
-    config = gan.Config(**CASE.config, generator_rate=0.01, discriminator_rate=1e-12)
+    config = gan.Config(**CASE.config | {"generator_rate": 0.01, "discriminator_rate": 1e-12})
     trainer = models.make_trainer("gan", config, logdir="gan", **quick)
     generator, discriminator = trainer.state["generator"], trainer.state["discriminator"]
-    noise = gan.draw_noise(64, 4)
-    before = np.mean(discriminator(generator(noise, training=True)))
-    trainer.train(steps=3)
-    assert np.mean(discriminator(generator(noise, training=True))) > before
+
+    def loss():
+        logits = discriminator(generator(gan.draw_noise(256, 4), training=True), training=True)
+        return gan.losses(logits, logits)["generator_loss"]
+
+    before = loss()
+    trainer.train(steps=10)
+    assert loss() < before - 0.01
 
     config = mnist.Config(**test_mnist.CASE.config)
     models.make_trainer("mnist", config, logdir="judge", **quick).train(steps=1)

@@ -1,7 +1,6 @@
 """`SummaryWriter`: one method for each kind of thing that TensorBoard shows."""
 
 import functools
-import secrets
 import sys
 import warnings
 from collections.abc import Mapping
@@ -239,8 +238,7 @@ class SummaryWriter(Recorder):
         tracing.refuse("embedding()")
         tag = _tag(name, family)
         if self._log and (step := self._due(tag, step)) is not None:
-            stem = projector.ASSETS + secrets.token_hex(8)
-            inputs = tag, step, stem, vectors, labels, images
+            inputs = tag, step, projector.ASSETS, vectors, labels, images
             value, files = naming(tag, embedding.embedding, *inputs)
             job = functools.partial(projector.add, entry=value.tensor.string_val[0], files=files)
             self._log.append_with(events.summary_record([value], step), job)

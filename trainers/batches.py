@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainers.graphs import op_types
+from trainers.graphs import op_types, written_variables
 from trainers.tf_internals import stage_graphs, stage_name, stages
 
 END: Any = object()
 """Stands for the batch after the last."""
+
+_ALL = 2**62
 
 
 def check_batches(data: Any, name: str) -> None:
@@ -139,8 +141,10 @@ def _batches_that_fix_the_order(data: Any) -> int:
         and any(stage_name(source) == "Shuffle" for source in stages(stage))
         for stage in stages(data)
     )
-    if reopens:
-        return 2**62
+    # As Keras's augmentation layers do, to their seeds.
+    writes = any(written_variables(graph) for stage in stages(data) for graph in stage_graphs(stage))
+    if reopens or writes:
+        return _ALL
     return 1 if {"Shuffle", "Random"} & set(names) or runs_python(data) else 0
 
 

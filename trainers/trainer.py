@@ -80,9 +80,7 @@ class Trainer:
         )
         self._cadence = Cadence(log_every, evaluate_every, save_every)
         self._ranked_by = keep.metric
-        self._exempt = (
-            {allow_non_finite} if isinstance(allow_non_finite, str) else set(allow_non_finite)
-        )
+        self._exempt = [allow_non_finite] if isinstance(allow_non_finite, str) else allow_non_finite
         self._run = run = Run(data, state, hooks, logdir, place(strategy, mode), quiet)
         self.state, self.rng, self.step_tensor = state, run.rng, run.step_tensor
         self.writer, self.eval_writer = run.writer, run.eval_writer
@@ -137,12 +135,10 @@ class Trainer:
         ledger, feed, before = self._run.ledger, self._run.feed, self._run.ledger.step
         feed.ready()
         last = target.last_step(before, feed)
-        count = min(
-            clock.loop_length, self._cadence.steps_to_next(before), target.steps_left(before)
-        )
+        room = min(self._cadence.steps_to_next(before), target.steps_left(before))
         self._keeper.begin_training()
         started = time.perf_counter()
-        for done, results in self._stepper.run(before + 1, int(count)):
+        for done, results in self._stepper.run(before + 1, int(min(room, clock.loop_length))):
             ledger.add(done, results, self._exempt)
         clock.record_loop(ledger.step - before, time.perf_counter() - started)
         self._run.console.show_steps(ledger.step, last, ledger.means())
@@ -157,11 +153,8 @@ class Trainer:
             if is_new and (logs or evaluates):
                 self._reporter.report(clock, logs=logs, evaluates=evaluates)
             ledger.reported = step
-            if (
-                ledger.concluded < step
-                and self._is_over(target)
-                and not target.is_passed(step, feed)
-            ):
+            ends_here = self._is_over(target) and not target.is_passed(step, feed)
+            if ends_here and ledger.concluded < step:
                 self._reporter.conclude(clock, logged=logs)
                 ledger.concluded, is_new = step, True
         return is_new
@@ -179,15 +172,13 @@ class Trainer:
         return received, bool(late)
 
     def _save_if_due(self, clock: Clock, *, ends: bool, overdue: bool) -> None:
-        ledger, feed = self._run.ledger, self._run.feed
+        ledger, feed, step = self._run.ledger, self._run.feed, self._run.ledger.step
         ranking = {}
-        if self._ranked_by and ledger.reported == ledger.step:
-            logs = ledger.concluded == ledger.step or is_due(
-                self._cadence.log_every, ledger.step, feed
-            )
+        if self._ranked_by and ledger.reported == step:
+            logs = ledger.concluded == step or is_due(self._cadence.log_every, step, feed)
             if (value := self._reporter.current(logs=logs).metric(self._ranked_by)) is not None:
                 ranking[self._ranked_by] = value
-        if ends or overdue or ranking or is_due(self._cadence.save_every, ledger.step, feed):
+        if ends or overdue or ranking or is_due(self._cadence.save_every, step, feed):
             self._keeper.save((ledger.eval or {}) | ranking)
             clock.record_save()
 

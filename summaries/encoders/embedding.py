@@ -1,5 +1,6 @@
 """Vectors, labels and thumbnails for the embedding projector."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ _LARGEST_SPRITE = 8192
 
 
 def embedding(
-    tag: str, step: int, stem: str, vectors: Any, labels: Any, images: Any
+    tag: str, step: int, folder: str, vectors: Any, labels: Any, images: Any
 ) -> tuple[Summary.Value, dict[str, bytes]]:
     """Returns the projector's entry as a value, and the files that it names, by path."""
     from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo
@@ -24,18 +25,22 @@ def embedding(
         raise ValueError(f"expected vectors of shape [n, width], got {tensors.describe(matrix)}")
     if not np.isfinite(matrix).all():
         raise ValueError("expected finite vectors, got some with NaN or infinity")
-    entry = EmbeddingInfo(
-        tensor_name=f"{tag}:{step:08d}", tensor_path=f"{stem}.bytes", tensor_shape=matrix.shape
-    )
-    files = {entry.tensor_path: matrix.tobytes()}
+    files = {}
+
+    def stored(content: bytes, extension: str) -> str:
+        # Named by content, so that a resumed run logs the same event, and labels are kept once.
+        path = f"{folder}{hashlib.blake2b(content, digest_size=12).hexdigest()}.{extension}"
+        files[path] = content
+        return path
+
+    entry = EmbeddingInfo(tensor_name=f"{tag}:{step:08d}", tensor_shape=matrix.shape)
+    entry.tensor_path = stored(matrix.tobytes(), "bytes")
     if labels is not None:
-        entry.metadata_path = f"{stem}.tsv"
-        files[entry.metadata_path] = _table(labels, len(matrix)).encode(errors="replace")
+        entry.metadata_path = stored(_table(labels, len(matrix)).encode(errors="replace"), "tsv")
     if images is not None:
         thumbnails = _thumbnails(images, len(matrix))
-        entry.sprite.image_path = f"{stem}.png"
+        entry.sprite.image_path = stored(image.png(_sprite(thumbnails)), "png")
         entry.sprite.single_image_dim.extend([thumbnails.shape[2], thumbnails.shape[1]])
-        files[entry.sprite.image_path] = image.png(_sprite(thumbnails))
     serialized = np.array(entry.SerializeToString(), object)
     return basic.plugin_value(tag, decoders.EMBEDDING_PLUGIN, serialized), files
 

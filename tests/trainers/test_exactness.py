@@ -1,5 +1,6 @@
 """A restarted run equals one that was never stopped."""
 
+import functools
 import random
 
 import keras
@@ -43,6 +44,11 @@ DATA = {
     "repeated before batching": lambda: rows().shuffle(22).repeat().batch(5),
     "repeated twice": lambda: rows().shuffle(22).batch(11).repeat(2),
     "unknown length": lambda: shuffled().filter(lambda batch: batch[0, 0] < 1).prefetch(2),
+    "random map": lambda: shuffled().map(lambda x: x + tf.random.normal([])),
+    "keras augmentation": lambda: shuffled().map(
+        functools.partial(keras.layers.GaussianNoise(1), training=True)
+    ),
+    "interleaved": lambda: tf.data.Dataset.range(2).interleave(lambda _: shuffled().take(2)),
     "function to dataset": lambda: lambda epoch: shuffled().map(lambda x: x + tf.random.normal([])),
     "function to generator": lambda: noisy_batches,
     "from_generator": lambda: tf.data.Dataset.from_generator(
@@ -189,16 +195,16 @@ def test_a_late_resume_replays_only_the_current_epoch(tmp_path):
 
 
 def test_a_late_resume_does_not_read_the_earlier_epochs_of_a_dataset(tmp_path):
-    read = tf.Variable(0)
+    read = []
 
     def counted():
-        return shuffled().map(lambda batch: (read.assign_add(1), batch)[1])
+        return shuffled().filter(lambda _: tf.numpy_function(lambda: not read.append(1), [], tf.bool))
 
     toy(tmp_path, counted, save_every=1000, evaluate=None).train(steps=102)
-    read.assign(0)
+    read.clear()
     toy(tmp_path, counted, save_every=1000, evaluate=None).train(steps=103)
 
-    assert int(read) < 60
+    assert 0 < len(read) < 60
 
 
 def test_a_damaged_newest_checkpoint_costs_only_time(tmp_path):

@@ -17,7 +17,11 @@ from checkpointing.stores import Location, open_store
 
 def differences(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[str, str]]:
     """Yields each key whose values are not the same bit for bit, and how they differ."""
-    objects = [c.manifest.objects if c.manifest else {} for c in (first, second)]
+    # A log's state is its place in its own files, which no two runs share.
+    objects = [
+        {key: state for key, state in m.objects.items() if key not in m.logs} if m else {}
+        for m in (first.manifest, second.manifest)
+    ]
     yield from _unpaired(first.specs, second.specs)
     common = {key: spec for key, spec in first.specs.items() if key in second.specs}
     for shard in bundle.shards({key: spec.nbytes for key, spec in common.items()}):

@@ -10,6 +10,7 @@ from summaries import read_runs
 from tests.support.jobs import STEPKEEPER, logged_step, started, stepkeeper, wait_until
 from tests.support.tensorboard import serve
 from tests.support.toy import files
+from trainers import cli
 from trainers.testing import curve_differences
 
 # An epoch has 750 steps, and no checkpoint falls on the end of one.
@@ -36,6 +37,7 @@ def test_a_killed_command_resumes_to_the_same_weights_and_curves(tmp_path):
     assert re.search(r"Resumed at step \d+0, in epoch \d, after batch \d+\.", resumed.stderr)
     assert resumed.stdout == expected.stdout
     assert saved_tensors(killed) == saved_tensors(unbroken)
+    assert cli.main(["checkpoints", "diff", str(unbroken), str(killed)]) == 0
     assert not list(curve_differences(unbroken, killed))
 
     before = files(killed)

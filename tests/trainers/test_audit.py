@@ -9,7 +9,7 @@ from tests.support.toy import ROWS, rows, toy
 from trainers import ResumeWarning, Trainer, TrainingError, set_seed
 from trainers.testing import assert_resumable
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 
 

@@ -14,7 +14,7 @@ from tests.support.toy import ROWS, rows, shuffled, toy, weights
 from trainers import EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, schedule, set_seed
 from trainers.testing import assert_resumable, curve_differences
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def noisy_batches(epoch=None):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -81,11 +82,7 @@ def _noting_failure(rates: Rates) -> Iterator[None]:
         tf.errors.UnimplementedError,
         tf.errors.ResourceExhaustedError,
     ) as error:
-        lines = [line.strip() for line in error.message.splitlines() if line.strip()]
-        # TensorFlow puts the Python stack of the node before the cause.
-        causes = [
-            line
-            for line in lines
-            if not line.startswith(("Graph execution", "Detected at", "File "))
-        ]
-        rates.error = (causes or lines)[0][:200]
+        # The cause lies among a Python stack and the name and attributes of a graph.
+        lines = [line for line in error.message.splitlines() if line[:1].strip()]
+        cause = next((x for x in lines if not x.startswith(("Graph exec", "Detected at"))), "")
+        rates.error = re.sub(r" graph \S+ on", " on", cause).partition(" (No registered")[0][:200]

@@ -49,10 +49,7 @@ def length(data: Any) -> float | None:
 def runs_python(data: Any) -> bool:
     """Whether `data` is a dataset that calls into Python, from threads of its own."""
     return isinstance(data, tf.data.Dataset) and any(
-        "PyFunc" in op_type
-        for stage in stages(data)
-        for graph in stage_graphs(stage)
-        for op_type in op_types(graph)
+        "PyFunc" in op_type for graph in _graphs(data) for op_type in op_types(graph)
     )
 
 
@@ -70,27 +67,27 @@ def fingerprint(batch: Any) -> str:
 
 
 class Passes:
-    """Opens numbered passes over data that may come in a new order each time it is iterated."""
+    """Counts passes over data that may come in a new order each time it is iterated."""
 
     def __init__(self, data: Any) -> None:
         self.data = _without_autotuning(data) if isinstance(data, tf.data.Dataset) else data
         self._opened = 0
 
-    def open(self, number: int, progress: Callable[[int], None] = lambda done: None) -> Iterator:
-        """An iterator in the order that a process gets after `number` earlier passes."""
+    def catch_up(self, number: int, progress: Callable[[int], None] = lambda done: None) -> None:
+        """Brings the data to the order that it has after `number` passes."""
         if self._opened < number and (behind := _batches_that_fix_the_order(self.data)) != 0:
             for done in range(self._opened, number):
                 progress(done)
-                skip(self._next_pass(), behind)
+                skip(self.open(), behind)
         self._opened = max(self._opened, number)
-        return self._next_pass()
 
     def abandon(self, iterator: Iterator) -> None:
         """Leaves a pass that has been started, so that the next comes as after a whole one."""
         if (behind := _batches_that_fix_the_order(self.data)) > 1:
             skip(iterator, behind)
 
-    def _next_pass(self) -> Iterator:
+    def open(self) -> Iterator:
+        """Starts the next pass."""
         self._opened += 1
         if isinstance(self.data, tf.data.Dataset):
             return iter(self.data)
@@ -125,7 +122,14 @@ def _without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
         return dataset
     options = tf.data.Options()
     options.autotune.enabled = False
+    # Tuning would have added a prefetch too. It must not race with others for a variable.
+    if not any(graph.variables for graph in _graphs(dataset)):
+        dataset = dataset.prefetch(tf.data.AUTOTUNE)
     return dataset.with_options(options)
+
+
+def _graphs(dataset: tf.data.Dataset) -> list[tf.Graph]:
+    return [graph for stage in stages(dataset) for graph in stage_graphs(stage)]
 
 
 def _batches_that_fix_the_order(data: Any) -> int:
@@ -142,7 +146,7 @@ def _batches_that_fix_the_order(data: Any) -> int:
         for stage in stages(data)
     )
     # As Keras's augmentation layers do, to their seeds.
-    writes = any(written_variables(graph) for stage in stages(data) for graph in stage_graphs(stage))
+    writes = any(map(written_variables, _graphs(data)))
     if reopens or writes:
         return _ALL
     return 1 if {"Shuffle", "Random"} & set(names) or runs_python(data) else 0

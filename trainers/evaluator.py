@@ -110,8 +110,9 @@ class Evaluator:
         if batches.is_function(self._passes.data):
             data = self._passes.data()
             _check_data(data)
-            return batches.Passes(data).open(0)
-        return self._passes.open(number)
+            return batches.Passes(data).open()
+        self._passes.catch_up(number)
+        return self._passes.open()
 
     def _compile(self, mode: str, placement: Placement) -> Callable:
         def weighed(batch: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:

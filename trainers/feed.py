@@ -105,16 +105,17 @@ class Feed:
 
     def _open(self, epoch: int, progress: Progress) -> Any:
         seed = derive_seed(self._seed, "epoch", epoch)
+        # A dataset's threads draw from the global generators for as long as its iterator lives.
+        self.iterator = iter(())
         if self._function is None:
-            iterator = self._passes.open(epoch, lambda done: progress("epochs", done, epoch))
-            seed_host(seed)
-        else:
-            seed_host(seed)
+            self._passes.catch_up(epoch, lambda done: progress("epochs", done, epoch))
+        seed_host(seed)
+        if self._function is not None:
             with temporary_seed(seed):
                 data = self._function(epoch)
             batches.check_batches(data, f"data({epoch})")
             self._passes, self._runs_python = Passes(data), None
-            iterator = self._passes.open(0)
+        iterator = self._passes.open()
         first = next(iterator, END)
         if first is END:
             raise TrainingError(self._explain_empty(epoch))

@@ -1,6 +1,6 @@
 """Times the Trainer, with logging and saving on, beside loops that have neither.
 
-    scripts/benchmark trainer [--repeats 5]
+    scripts/benchmark trainer [--repeats 9]
 
 All contenders share a network, an optimizer and a dataset of known length. They take turns within
 each repeat, after one round of warm-up; times are medians. The Trainer has its default cadences,
@@ -110,7 +110,7 @@ def row(measure: str, ours: float, peer: float, least: float, unit: str = "µs")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark trainer", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--only", choices=["linear", "mnist", "memory"])
     flags = parser.parse_args()
     print("| Measure | Trainer | Peer | Speed | Target | Met |\n|---|--:|--:|--:|--:|---|")

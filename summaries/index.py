@@ -51,14 +51,18 @@ class File:
     end: int = 0  # of the last sound record
     header: Header | None = None  # None for the files of other libraries
     body: int = 0  # where our file's own events begin
-    parts: list[np.ndarray] = field(default_factory=list)
+    rows: bytearray = field(default_factory=bytearray)  # of its points; it grows in place
     restarts: list[tuple[int, int]] = field(default_factory=list)  # offset and step of each START
 
     @property
     def points(self) -> np.ndarray:
-        if len(self.parts) != 1:
-            self.parts = [join(self.parts)]
-        return self.parts[0]
+        return np.frombuffer(self.rows, POINT)
+
+    def extend(self, points: np.ndarray) -> None:
+        try:
+            self.rows += points.view(np.uint8).data
+        except BufferError:  # somebody still holds the points so far
+            self.rows = self.rows + points.view(np.uint8).data
 
 
 class Index:
@@ -133,7 +137,7 @@ class Index:
     def _read(self, file: File, size: int) -> None:
         read = functools.partial(self.folder.read, file.name)
         for block in records.read_blocks(read, file.end, size, lambda at: self._report(file, at)):
-            file.parts.append(self._points(file, block))
+            file.extend(self._points(file, block))
             file.end = block.offset + int(block.bounds[-1])
         file.size = size
 

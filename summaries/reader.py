@@ -39,7 +39,8 @@ class Run:
     def __init__(self, folder: Folder, raw: bool) -> None:
         self._index = Index(folder)
         self._raw = raw
-        self._points: dict[Tag, np.ndarray] = {}
+        self._points = join([])
+        self._rows: dict[Tag, np.ndarray] = {}  # where each tag's points are
         self.reload()
 
     def __repr__(self) -> str:
@@ -48,18 +49,18 @@ class Run:
     @property
     def tags(self) -> dict[str, str]:
         """Each tag's kind, such as "scalar", "histogram", "image", "audio", "text" or "tensor"."""
-        return {tag.name: tag.kind for tag in self._points}
+        return {tag.name: tag.kind for tag in self._rows}
 
     @property
     def hparams(self) -> dict[str, Any]:
         """The hyperparameters, with nested names joined by dots. Later values replace earlier."""
-        names = [name for name, kind in self._points if kind == "hparams"]
+        names = [name for name, kind in self._rows if kind == "hparams"]
         dicts = [d for name in names for d in self._load(name, "hparams", decoders.hparams).values]
         return {name: value for hparams in dicts for name, value in hparams.items()}
 
     def scalars(self, tag: str) -> Series[np.ndarray]:
-        points = self._find(tag, "scalar")
-        return Series(points["step"].copy(), points["value"].copy(), points["wall_time"].copy())
+        rows, points = self._find(tag, "scalar"), self._points
+        return Series(points["step"][rows], points["value"][rows], points["wall_time"][rows])
 
     def histograms(self, tag: str) -> Series[list]:
         """Each value has `edges` and `counts`."""
@@ -98,10 +99,10 @@ class Run:
             points = index.select(index.visible(index.limits()))
         # A stable sort of 16-bit keys is a radix sort, which takes linear time.
         keys = points["tag"].astype(np.min_scalar_type(len(index.tags)))
-        points = points.take(np.argsort(keys, kind="stable"))
         ends = np.cumsum(np.bincount(keys, minlength=len(index.tags)))
-        groups = zip(index.tags, np.split(points, ends), strict=False)
-        self._points = dict(sorted((tag, group) for tag, group in groups if len(group)))
+        groups = zip(index.tags, np.split(np.argsort(keys, kind="stable"), ends), strict=False)
+        self._points = points
+        self._rows = dict(sorted((tag, group) for tag, group in groups if len(group)))
         return True
 
     def follow(self, interval: float = 1.0, timeout: float | None = None) -> Iterator[Self]:
@@ -116,17 +117,17 @@ class Run:
                 time.sleep(interval)
 
     def _find(self, tag: str, kind: str) -> np.ndarray:
-        if (points := self._points.get(Tag(tag, kind))) is not None:
-            return points
+        if (rows := self._rows.get(Tag(tag, kind))) is not None:
+            return rows
         folder = self._index.folder
         if not self._index.files and (below := folder.runs()):
             raise KeyError(f"{folder} has no events of its own; read one of {below!s:.300} in it.")
-        others = [name for name, its in self._points if its == kind]
+        others = [name for name, its in self._rows if its == kind]
         hint = f"its kind is {self.tags[tag]}" if tag in self.tags else f"it has {others!s:.300}"
         raise KeyError(f"{folder} has no {kind} {tag!r}; {hint}.")
 
     def _load(self, tag: str, kind: str, decode: Callable[[Any], Any]) -> Series[list]:
-        points = self._find(tag, kind)
+        points = self._points[self._find(tag, kind)]
         events = zip(self._index.events(points), points["item"].tolist(), strict=True)
         values = [decode(decoders.values_of(event)[item]) for event, item in events]
         return Series(points["step"].copy(), values, points["wall_time"].copy())
@@ -168,8 +169,8 @@ def to_frame(runs: Run | Mapping[str, Run]) -> "pandas.DataFrame":
         raise ImportError("A frame needs pandas: install Stepkeeper's `tables` extra.") from error
 
     named = {".": runs} if isinstance(runs, Run) else runs
-    keys = [(name, tag) for name in named for tag in named[name]._points if tag.kind == "scalar"]
-    groups = [named[name]._points[tag] for name, tag in keys]
+    keys = [(name, tag) for name in named for tag in named[name]._rows if tag.kind == "scalar"]
+    groups = [named[name]._points.take(named[name]._rows[tag]) for name, tag in keys]
     labels = pandas.DataFrame([(n, tag.name) for n, tag in keys], columns=["run", "tag"], dtype=str)
     frame = labels.take(np.repeat(np.arange(len(keys)), [len(group) for group in groups]))
     points = join(groups)

@@ -83,7 +83,7 @@ def regression(steps: int = 10_000) -> Problem:
     return Problem(network, keras.losses.mean_squared_error, 0.1, data)
 
 
-def images(steps: int = 300) -> Problem:
+def images(steps: int = 100) -> Problem:
     sample = idx.load()
     data = tf.data.Dataset.from_tensor_slices((sample.train_images, sample.train_labels))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -129,7 +129,7 @@ def main() -> None:
         if flags.only in (None, "mnist"):
             problem = images()
             contenders = {"ours": problem.trainer(f"{folder}/mnist"), "bare": problem.hand_loop()}
-            times = problem.race(contenders, min(flags.repeats, 3))
+            times = problem.race(contenders, flags.repeats)
             row(
                 "`mnist` step, against a `tf.function` loop", times["ours"], times["bare"], 1 / 1.02
             )

@@ -10,8 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from summaries import tensors
 from summaries.encoders import basic
 
-_CHUNK = 1 << 16  # values at a time, so that the work stays in the processor's cache
-_MARGIN = 1e-3  # of a bucket: far more than float32's rounding can move a value
+_CHUNK = 1 << 19  # values at a time, so that the work stays in the processor's cache
 
 
 def histogram(
@@ -58,11 +57,16 @@ def _count_by_sorting(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 def _count_by_arithmetic(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """Gives the same counts as sorting, in a third of the time."""
     buckets = len(edges) - 1
-    places = values - float(edges[0])
-    places *= buckets / float(edges[-1] - edges[0])
-    bins = (places - _MARGIN).astype(np.uint8)
-    places += _MARGIN
-    close = np.flatnonzero(bins != places.astype(np.uint8))
+    # Each value's place in 16 bits: its bucket, and as many bits of a fraction as then fit.
+    fraction = 16 - buckets.bit_length()
+    scaled = values - float(edges[0])
+    scaled *= (buckets << fraction) / float(edges[-1] - edges[0])
+    places = scaled.astype(np.uint16)
+    bins = (places >> fraction).astype(np.uint8)
+    # Rounding moves a value by far less than the last bit. Those next to an edge are looked up.
+    places += 1
+    places &= (1 << fraction) - 1
+    close = np.flatnonzero(places < 2)
     bins[close] = edges[1:-1].searchsorted(values[close], "right")
     # `bincount` is the slow part, so give it two bins in each number.
     even = len(bins) // 2 * 2

@@ -198,7 +198,9 @@ def test_a_late_resume_does_not_read_the_earlier_epochs_of_a_dataset(tmp_path):
     read = []
 
     def counted():
-        return shuffled().filter(lambda _: tf.numpy_function(lambda: not read.append(1), [], tf.bool))
+        return shuffled().filter(
+            lambda _: tf.numpy_function(lambda: not read.append(1), [], tf.bool)
+        )
 
     toy(tmp_path, counted, save_every=1000, evaluate=None).train(steps=102)
     read.clear()

@@ -187,7 +187,9 @@ class EventLog:
 
     def _warn_of_rivals(self) -> None:
         # One that has been silent since this was made is just left over, as in a notebook.
-        if any(self._predecessors.get(log) != log.position() for log in self._twins()):
+        if any(
+            self._predecessors.get(log) != log.position() and log._size for log in self._twins()
+        ):
             warnings.warn(
                 f"Another open writer on {self.folder} has the same filename_suffix, so this "
                 "restart hides its events too. Close it, or give each writer its own suffix.",

@@ -35,7 +35,7 @@ def run_in(folder, source, die_at=None):
     runpy.run_path("example.py", run_name="__main__")
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES[1:]), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES[1:])], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_forked(run_in, tmp_path, "\n".join(examples(page)))
 

@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 from summaries import read_run
-from tests.support.jobs import STEPKEEPER, started, wait_until
+from tests.support.jobs import STEPKEEPER, started, stepkeeper, wait_until
 from tests.support.toy import files, shuffled, toy
 from trainers import cli, console, models
 from trainers.datasets import download, idx
@@ -193,6 +193,18 @@ def test_benchmark_gives_rates_for_each_mode(capsys):
         ("xla", 64),
     ]
     assert all(row["forward"] > 0 and row["training"] > 0 for row in rows)
+
+
+def test_benchmark_takes_a_model_that_ranks_its_checkpoints(capsys):
+    assert run("benchmark ptb --size test --seconds 0.02 --modes graph") == 0
+    assert re.search(r"graph +[\d,.]+ +[\d,.]+", capsys.readouterr().out)
+
+
+def test_a_network_with_max_pooling_trains_under_xla():
+    command = "train mnist --filters 2 2 --hidden 4 --steps 1 --mode xla"
+    result = stepkeeper(*command.split())
+
+    assert result.returncode == 0, result.stderr
 
 
 def test_benchmark_reports_a_mode_that_cannot_run(capsys, monkeypatch):

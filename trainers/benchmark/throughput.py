@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from checkpointing import Keep
 from trainers import ordered_sums
 from trainers.replicas import batch_size
 from trainers.seeding import set_seed
@@ -36,7 +37,9 @@ def measure(model: ModuleType, config: Any, mode: str, seconds: float) -> Rates:
     """Times a model's module on its own data, without evaluation, hooks or files."""
     set_seed(0)
     silent = dict.fromkeys(["log_every", "evaluate_every", "save_every"], _NEVER)
-    trainer = model.build(config, mode=mode, evaluate=None, hooks=(), quiet=True, **silent)
+    trainer = model.build(
+        config, mode=mode, evaluate=None, hooks=(), keep=Keep(), quiet=True, **silent
+    )
     batch = trainer._run.feed.ready()
     rates = Rates(int(batch_size(batch)))
     forward = compile_step(lambda batch: model.forward(trainer.state, batch), mode)
@@ -84,5 +87,7 @@ def _noting_failure(rates: Rates) -> Iterator[None]:
     ) as error:
         # The cause lies among a Python stack and the name and attributes of a graph.
         lines = [line for line in error.message.splitlines() if line[:1].strip()]
-        cause = next((x for x in lines if not x.startswith(("Graph exec", "Detected at"))), "")
+        cause = next(
+            (x for x in lines if not x.startswith(("Graph exec", "Detected at", "<stack"))), ""
+        )
         rates.error = re.sub(r" graph \S+ on", " on", cause).partition(" (No registered")[0][:200]

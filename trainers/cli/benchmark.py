@@ -36,7 +36,7 @@ def main(args: list[str]) -> None:
     groups = dataclasses.make_dataclass("Flags", [("model", model.Config), ("timing", Options)])
     flags = parse(groups, args[1:], f"benchmark {name}", f"Times {name} in each mode.")
     options: Options = flags.timing
-    start_tensorflow(options.device)
+    start_tensorflow(options.device, xla="xla" in options.modes)
 
     rows = []
     for mode in options.modes:

@@ -25,15 +25,17 @@ def import_tensorflow() -> None:
         os.close(stderr)
 
 
-def start_tensorflow(device: str) -> None:
+def start_tensorflow(device: str, *, xla: bool = False) -> None:
     """Chooses the device, and makes its kernels deterministic."""
     import_tensorflow()
     import tensorflow as tf
 
-    from trainers.devices import choose_device
+    from trainers.devices import choose_device, gpu_count
 
     choose_device(device)
-    tf.config.experimental.enable_op_determinism()
+    # With this, XLA refuses max pooling's gradient even on the CPU, where it is deterministic.
+    if gpu_count() or not xla:
+        tf.config.experimental.enable_op_determinism()
     tf.get_logger().setLevel("ERROR")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
 

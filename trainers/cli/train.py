@@ -53,7 +53,7 @@ def main(args: list[str]) -> None:
     if options.strategy and not getattr(model, "DISTRIBUTED", False):
         raise ValueError(f"{name} runs on one device only; leave --strategy out.")
     config = _with_data(config, model, name, options.download)
-    start_tensorflow(options.device)
+    start_tensorflow(options.device, xla=options.mode == "xla")
 
     cadences = ("log_every", "evaluate_every", "save_every")
     trainer = models.make_trainer(

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -72,4 +73,12 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
 
     with pytest.raises((ImportError, CheckpointError), match=r"extra|\[s3\]"):
         toy("s3://bucket/run").train(steps=1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_url_that_went_through_pathlib_does_not_become_a_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(ValueError, match="lost a slash"):
+        toy(Path("s3://bucket/run"))
     assert not list(tmp_path.iterdir())

@@ -8,6 +8,11 @@ from tests.support.s3 import s3  # noqa: F401
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keeps bytes out of test ids: gzip stamps them with the time, and all workers must agree."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Gives all S3 tests to one worker, as the server is slow to start."""

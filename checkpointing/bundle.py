@@ -8,6 +8,7 @@ import contextlib
 import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +25,10 @@ OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 # Shards let the disk take one part while the next is being checksummed.
 _SHARD_BYTES = 32 << 20
+# TensorFlow needs several KiB for each of an op's tensors, and keeps most of that with its kernel.
+_SHARD_TENSORS = 500
 _THREADS = 4
-_WRITERS = 2  # each takes a core from training, and has a buffer of its own
+_WRITERS = 2  # each takes a core from training, and TensorFlow gives it a buffer of 8 MiB
 
 
 class Spec(NamedTuple):
@@ -48,7 +51,8 @@ def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
     named = {key + SUFFIX: tensor for key, tensor in tensors.items()}
     with tf.device("CPU:0"):
         named[OBJECT_GRAPH] = tf.constant(graph)
-    groups = shards({name: Spec(t.shape, t.dtype).nbytes for name, t in named.items()})
+    sizes = {name: Spec(t.shape, t.dtype).nbytes for name, t in named.items()}
+    groups = shards(sizes)
 
     def write_shard(path: str, names: list[str]) -> Path:
         with tf.device("CPU:0"):
@@ -65,7 +69,9 @@ def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
             write_shard(path, groups[0])
             return
         paths = [f"{path}.shard-{number}" for number in range(len(groups))]
-        with ThreadPoolExecutor(_WRITERS) as writers, ThreadPoolExecutor(_THREADS) as syncers:
+        count = _WRITERS if sum(sizes.values()) > _SHARD_BYTES else 1
+        writers = ThreadPoolExecutor(count, initializer=_give_way)
+        with writers, ThreadPoolExecutor(_THREADS) as syncers:
             list(syncers.map(sync, writers.map(write_shard, paths, groups)))
         with tf.device("CPU:0"):
             tf.raw_ops.MergeV2Checkpoints(
@@ -130,16 +136,23 @@ class Reader:
 
 
 def shards(sizes: Mapping[str, int]) -> list[list[str]]:
-    """Groups names, in their order, so that each group is a handy number of bytes."""
+    """Groups names, in their order, so that each group has a handy size and length."""
     groups: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
-        if room <= 0:
+        if room <= 0 or len(groups[-1]) == _SHARD_TENSORS:
             groups.append([])
             room = _SHARD_BYTES
         groups[-1].append(name)
         room -= size
     return groups
+
+
+def _give_way() -> None:
+    """Lowers this thread's priority, so that it gets a quarter of a core that training wants."""
+    if sys.platform == "linux":  # elsewhere, all threads share one priority
+        with contextlib.suppress(OSError):
+            os.nice(5)
 
 
 @contextlib.contextmanager

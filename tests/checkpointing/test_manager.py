@@ -246,6 +246,23 @@ def test_paths_are_literal_and_neighbours_untouched(tmp_path, monkeypatch, name)
     assert set(os.listdir()) == {"run1", name}
 
 
+def test_many_tensors_are_written_in_short_ops_that_give_way_to_training(tmp_path, monkeypatch):
+    save_op, seen, usual = tf.raw_ops.SaveV2, [], os.nice(0)
+
+    def observed(**arguments):
+        seen.append((len(arguments["tensors"]), os.nice(0)))
+        save_op(**arguments)
+
+    monkeypatch.setattr(tf.raw_ops, "SaveV2", observed)
+    monkeypatch.setattr(bundle, "_SHARD_TENSORS", 2)
+    save_steps(tmp_path, [1])
+
+    lowered = min(usual + 5, 19)
+    assert seen == [(2, lowered), (1, lowered)]
+    assert os.nice(0) == usual
+    assert restored(tmp_path) == 1
+
+
 def test_a_copy_is_independent_and_a_change_of_directory_harmless(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with CheckpointManager("a", Counter()) as manager:

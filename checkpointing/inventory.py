@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
-from checkpointing import keys, private
+from checkpointing import keys, lookups, private
 from checkpointing.errors import CheckpointError
 from checkpointing.generators import GENERATORS, GeneratorState
 
@@ -215,7 +215,7 @@ class Inventory:
         parts = _attributes(key, value, skip=private.BOOKKEEPING)
         if isinstance(value, keras.Sequential | keras.Function):
             parts.append((f"{key}/layers", value.layers))
-        return parts
+        return parts + [(f"{key}/{name}", table) for name, table in lookups.tables(value).items()]
 
     def _optimizer_parts(self, key: str, optimizer: keras.Optimizer) -> Iterator[tuple[str, Any]]:
         owners = [self.key_of(v) for v in private.optimized_variables(optimizer)]

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpointing.state import components, find_variables
+from checkpointing.inventory import Inventory
+from checkpointing.state import components
 from trainers.errors import NonFiniteError
 
 
@@ -16,10 +17,13 @@ class FiniteCheck:
         self._compiled: dict[tuple[int, ...], Callable] = {}
 
     def __call__(self, state: Mapping[str, Any], step: int) -> None:
+        found = Inventory(state)
         variables = {
             key: components(variable)[0]
-            for key, variable in find_variables(state).items()
-            if variable.trainable and (variable.dtype.is_floating or variable.dtype.is_complex)
+            for key, variable in found.variables.items()
+            # Freezing a Keras layer does not show in the tf.Variables behind it.
+            if found.parts[key].trainable
+            and (variable.dtype.is_floating or variable.dtype.is_complex)
         }
         if not variables:
             return

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import threading
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -210,6 +211,19 @@ def test_a_non_finite_weight_is_never_saved(tmp_path):
     with pytest.raises(NonFiniteError, match=r"^w is not finite after step 4.*is step 2"):
         Trainer(train_step, None, {"w": w}, logdir=tmp_path, save_every=2).train(steps=9)
     assert saved_steps(tmp_path) == [2]
+
+
+def test_a_layer_that_is_frozen_after_building_may_hold_infinity(tmp_path):
+    mask = keras.layers.Dense(2, bias_initializer=keras.initializers.Constant(-np.inf))
+    mask.build((None, 2))
+    mask.trainable = False
+    trainer = Trainer(lambda: {}, None, {"mask": mask}, logdir=tmp_path)
+
+    trainer.train(steps=1)
+    mask.trainable = True
+    with pytest.raises(NonFiniteError, match="mask/bias"):
+        trainer.train(steps=2)
+    assert saved_steps(tmp_path) == [1]
 
 
 def failing_once(at):

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -35,17 +36,14 @@ class Interrupts:
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
         self.received = 0
-        with contextlib.ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread() and not _earlier:
-                if signal.getsignal(signal.SIGINT) is signal.default_int_handler and _is_script():
-                    stack.enter_context(_exit_on_second_ctrl_c())
-                for number in _SIGNALS:
-                    # None is a handler from outside Python, which could not be put back.
-                    if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                        _earlier[number] = signal.signal(number, self._handle)
-                stack.callback(_put_handlers_back)
-                _release_forked_children()
-            yield
+        try:
+            with self._handling():
+                yield
+        except Exception:
+            if not self.received:
+                raise
+            # A caller that catches the error, as a sweep does, must not outlive the signal.
+            traceback.print_exc()
         if self.received:
             self._deliver()
 
@@ -59,6 +57,20 @@ class Interrupts:
             yield
         finally:
             self._abandons = False
+
+    @contextlib.contextmanager
+    def _handling(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread() and not _earlier:
+                if signal.getsignal(signal.SIGINT) is signal.default_int_handler and _is_script():
+                    stack.enter_context(_exit_on_second_ctrl_c())
+                for number in _SIGNALS:
+                    # None is a handler from outside Python, which could not be put back.
+                    if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                        _earlier[number] = signal.signal(number, self._handle)
+                stack.callback(_put_handlers_back)
+                _release_forked_children()
+            yield
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == self.received == signal.SIGINT:

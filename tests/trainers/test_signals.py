@@ -104,6 +104,14 @@ def test_an_earlier_handler_is_called_after_the_save_and_put_back(tmp_path):
     assert (seen, after, stop.value.code) == ([[3]], handler, 128 + signal.SIGUSR1)
 
 
+def test_an_error_is_shown_and_does_not_swallow_the_signal(ctrl_c, tmp_path, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        toy(tmp_path, hooks=[lambda report: (ctrl_c(), 1 / 0)]).train(steps=9)
+
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    assert toy(tmp_path).train(steps=9).step == 9
+
+
 def test_in_a_notebook_a_second_ctrl_c_raises_and_spares_the_kernel(ctrl_c, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "IPython", None)
 

@@ -17,6 +17,7 @@ import tempfile
 
 from summaries import read_run
 from tests.support import s3
+from tests.support.jobs import ISOLATED
 
 MODELS = {
     "linear": "--steps 1000 --log-every 100 --save-every 500",
@@ -74,8 +75,7 @@ def main() -> None:
         if sys.argv[1:]:
             sys.exit(__doc__)
         again = [sys.executable, "-m", __spec__.name, "isolated"]
-        isolate = ["--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-        os.execvp("unshare", ["unshare", *isolate, *again])
+        os.execvp(ISOLATED[0], [*ISOLATED, *again])
 
     print("| A step with | " + " | ".join(f"`{model}`" for model in MODELS) + " |\n|---|--:|--:|")
     base = {}

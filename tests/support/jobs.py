@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from summaries import read_run
 ROOT = Path(__file__).parents[2]
 STEPKEEPER = [str(Path(sys.executable).with_name("stepkeeper"))]
 PATIENCE_SECS = 120
+ISOLATED = shlex.split("""unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' -""")
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["trainers.testing", "pytest"])
@@ -57,19 +59,10 @@ def run_forked(function, *args):
 
 def run_isolated(function, argument):
     """Runs a module's function on a string, in a network that has only loopback."""
-    isolated = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("cannot make a loopback-only network namespace here")
     program = f"import {function.__module__} as test; test.{function.__name__}({str(argument)!r})"
-    command = [*isolated, sys.executable, "-c", program]
+    command = [*ISOLATED, sys.executable, "-c", program]
     with started(command, cwd=ROOT, start_new_session=True) as process:
         try:
             assert process.wait(3 * PATIENCE_SECS) == 0

@@ -1,8 +1,9 @@
 """Passes over a user's data, whether it is a `tf.data.Dataset` or any other iterable."""
 
+import collections
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,7 @@ def length(data: Any) -> float | None:
 
 def runs_python(data: Any) -> bool:
     """Whether `data` is a dataset that calls into Python, from threads of its own."""
-    return isinstance(data, tf.data.Dataset) and any(
-        "PyFunc" in op_type for graph in _graphs(data) for op_type in op_types(graph)
-    )
+    return any("PyFunc" in op_type for graph in _graphs(data) for op_type in op_types(graph))
 
 
 def fingerprint(batch: Any) -> str:
@@ -67,24 +66,41 @@ def fingerprint(batch: Any) -> str:
 
 
 class Passes:
-    """Counts passes over data that may come in a new order each time it is iterated."""
+    """Counts passes over data that may come in a new order each time it is iterated.
+
+    Attributes:
+        variables: Those that a pass changes, as Keras's augmentation layers do their seeds.
+    """
 
     def __init__(self, data: Any) -> None:
         self.data = _without_autotuning(data) if isinstance(data, tf.data.Dataset) else data
+        self.variables = [v for graph in _graphs(data) for v in written_variables(graph)]
         self._opened = 0
 
-    def catch_up(self, number: int, progress: Callable[[int], None] = lambda done: None) -> None:
-        """Brings the data to the order that it has after `number` passes."""
-        if self._opened < number and (behind := _batches_that_fix_the_order(self.data)) != 0:
-            for done in range(self._opened, number):
+    def catch_up(
+        self,
+        number: int,
+        progress: Callable[[int], None] = lambda done: None,
+        values: Sequence[np.ndarray] = (),
+    ) -> None:
+        """Brings the data to where it is after `number` passes.
+
+        The `values` that its variables had by then spare it from reading those passes whole.
+        """
+        fit = [v.shape for v in self.variables] == [np.shape(value) for value in values]
+        if self._opened < number:
+            behind = _batches_that_fix_the_order(self.data) if fit else _ALL
+            for done in range(self._opened, number) if behind else ():
                 progress(done)
                 skip(self.open(), behind)
         self._opened = max(self._opened, number)
+        for variable, value in zip(self.variables, values if fit else (), strict=False):
+            variable.assign(value)
 
     def abandon(self, iterator: Iterator) -> None:
         """Leaves a pass that has been started, so that the next comes as after a whole one."""
-        if (behind := _batches_that_fix_the_order(self.data)) > 1:
-            skip(iterator, behind)
+        if self.variables or _batches_that_fix_the_order(self.data) == _ALL:
+            skip(iterator, _ALL)
 
     def open(self) -> Iterator:
         """Starts the next pass."""
@@ -94,22 +110,21 @@ class Passes:
         return (tf.nest.map_structure(_as_tensor, batch) for batch in self.data)
 
 
-def skip(iterator: Iterator, count: int) -> int:
-    """Draws and drops up to `count` batches, and returns how many there were."""
+def skip(iterator: Iterator, count: int) -> None:
+    """Draws and drops up to `count` batches."""
     # `Dataset.skip` would not do: it need not run the stages before it, whose random draws count.
     if isinstance(iterator, tf.data.Iterator) and count > 1:
-        return int(_skip_in_graph(iterator, tf.constant(count, tf.int64)))
-    return sum(1 for _ in itertools.islice(iterator, count))
+        _skip_in_graph(iterator, tf.constant(count, tf.int64))
+    else:
+        collections.deque(itertools.islice(iterator, count), maxlen=0)
 
 
 @tf.function(autograph=False)
-def _skip_in_graph(iterator: tf.data.Iterator, count: tf.Tensor) -> tf.Tensor:
-    def draw(done: tf.Tensor, more: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        more = iterator.get_next_as_optional().has_value()
-        return done + tf.cast(more, tf.int64), more
+def _skip_in_graph(iterator: tf.data.Iterator, count: tf.Tensor) -> None:
+    def draw(left: tf.Tensor, more: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return left - 1, iterator.get_next_as_optional().has_value()
 
-    start = tf.constant(0, tf.int64), True
-    return tf.while_loop(lambda done, more: more & (done < count), draw, start)[0]
+    tf.while_loop(lambda left, more: more & (left > 0), draw, (count, True))
 
 
 def _without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -128,8 +143,10 @@ def _without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def _graphs(dataset: tf.data.Dataset) -> list[tf.Graph]:
-    return [graph for stage in stages(dataset) for graph in stage_graphs(stage)]
+def _graphs(data: Any) -> list[tf.Graph]:
+    """The graphs of the functions that a dataset applies. Other data has none."""
+    found = stages(data) if isinstance(data, tf.data.Dataset) else ()
+    return [graph for stage in found for graph in stage_graphs(stage)]
 
 
 def _batches_that_fix_the_order(data: Any) -> int:
@@ -145,9 +162,7 @@ def _batches_that_fix_the_order(data: Any) -> int:
         and any(stage_name(source) == "Shuffle" for source in stages(stage))
         for stage in stages(data)
     )
-    # As Keras's augmentation layers do, to their seeds.
-    writes = any(map(written_variables, _graphs(data)))
-    if reopens or writes:
+    if reopens:
         return _ALL
     return 1 if {"Shuffle", "Random"} & set(names) or runs_python(data) else 0
 

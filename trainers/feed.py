@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from trainers import batches
 from trainers.batches import END, Passes
@@ -27,6 +29,7 @@ class Feed:
         batch: The batch for the next step, or `END` between epochs.
         iterator: The batches after that one.
         length: The number of batches in an epoch, where it is known.
+        start_values: Those that the data's own variables had when this epoch began.
     """
 
     def __init__(self, data: Any, seed: int) -> None:
@@ -43,6 +46,7 @@ class Feed:
         self.batch: Any = END
         self.iterator: Iterator = iter(())
         self.length: float | None = None
+        self.start_values: list[np.ndarray] = []
 
     @property
     def between_epochs(self) -> bool:
@@ -76,12 +80,14 @@ class Feed:
         coming = None if self.between_epochs else batches.fingerprint(self.batch)
         return {"epoch": self._epoch, "taken": self._taken, "first": self._first, "next": coming}
 
-    def seek(self, position: dict[str, Any], progress: Progress) -> Any:
+    def seek(
+        self, position: dict[str, Any], start_values: Sequence[np.ndarray], progress: Progress
+    ) -> Any:
         """Goes to a position. Returns the first batch of its epoch, to trace the step with."""
-        first = self._open(position["epoch"], progress)
+        first = self._open(position["epoch"], progress, start_values)
         taken = position["taken"]
         if position["next"] is None:
-            if self._function is None:
+            if self._function is None or self._passes.variables:
                 self._passes.abandon(self.iterator)
             self.advance(taken, END)
         elif taken:
@@ -103,18 +109,20 @@ class Feed:
         with host, temporary_seed(seed):
             yield
 
-    def _open(self, epoch: int, progress: Progress) -> Any:
+    def _open(self, epoch: int, progress: Progress, values: Sequence[np.ndarray] = ()) -> Any:
         seed = derive_seed(self._seed, "epoch", epoch)
         # A dataset's threads draw from the global generators for as long as its iterator lives.
         self.iterator = iter(())
         if self._function is None:
-            self._passes.catch_up(epoch, lambda done: progress("epochs", done, epoch))
+            self._passes.catch_up(epoch, lambda done: progress("epochs", done, epoch), values)
         seed_host(seed)
         if self._function is not None:
             with temporary_seed(seed):
                 data = self._function(epoch)
             batches.check_batches(data, f"data({epoch})")
             self._passes, self._runs_python = Passes(data), None
+            self._passes.catch_up(0, values=values)
+        self.start_values = [variable.numpy() for variable in self._passes.variables]
         iterator = self._passes.open()
         first = next(iterator, END)
         if first is END:

@@ -17,14 +17,14 @@ def op_types(graph: tf.Graph) -> set[str]:
 
 
 def written_variables(graph: tf.Graph) -> list[tf.Variable]:
-    """The variables that a function's graph may change, in any branch."""
-    written = {id(outer) for outer, inner in graph.captures if _is_written(inner)}
-    return [
-        variable
+    """The variables that a function's graph may change, in any branch, in order of first use."""
+    owners = {
+        id(copy.handle): variable
         for variable in graph.variables
-        # A distributed variable has one handle for each device.
-        if any(id(copy.handle) in written for copy in getattr(variable, "values", [variable]))
-    ]
+        for copy in getattr(variable, "values", [variable])  # One for each device.
+    }
+    written = [owners.get(id(outer)) for outer, inner in graph.captures if _is_written(inner)]
+    return list({id(variable): variable for variable in written if variable is not None}.values())
 
 
 def _is_written(handle: tf.Tensor) -> bool:

@@ -91,7 +91,7 @@ class Keeper:
         self._check_finite(run.state, step)
         if self._manager is None:
             return
-        run.ledger.position = run.feed.position()
+        run.ledger.position, run.ledger.start_values = run.feed.position(), run.feed.start_values
         if run.placement.has_peers:
             run.ledger.copies = run.placement.gather_copies(self._may_differ())
         if run.placement.is_chief and step != self.saved_step:
@@ -133,7 +133,7 @@ class Keeper:
         position = run.ledger.position
         self._compare_settings()
         with run.abandoning():
-            batch = run.feed.seek(position, run.console.show_skip)
+            batch = run.feed.seek(position, run.ledger.start_values, run.console.show_skip)
         if run.feed.position() != position:
             run.console.warn(
                 f"The data at step {step} is not what it was before the restart, so the resume is "

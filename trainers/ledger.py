@@ -23,6 +23,7 @@ class Ledger:
         train: The means at the latest report.
         eval: The results of the evaluation at `step`, if there was one.
         position: The feed's.
+        start_values: The feed's too.
         settings: What must stay the same for a resume.
         environment: What should stay the same for an exact one.
         copies: The state that differs between workers.
@@ -37,6 +38,7 @@ class Ledger:
     train: dict[str, float] = dataclasses.field(default_factory=dict)
     eval: dict[str, float] | None = None
     position: dict[str, Any] = dataclasses.field(default_factory=dict)
+    start_values: list = dataclasses.field(default_factory=list)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     environment: dict[str, Any] = dataclasses.field(default_factory=dict)
     copies: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -38,6 +38,15 @@ class Loader:
         yield from np.array_split(self.rng.permutation(ROWS), 5)
 
 
+def augmentation():
+    layers = [keras.layers.GaussianNoise(stddev) for stddev in (0.1, 0.5, 1)]
+    return lambda batch: functools.reduce(lambda x, layer: layer(x, training=True), layers, batch)
+
+
+def augmented(augment, epoch):
+    return shuffled().map(augment)
+
+
 DATA = {
     "shuffled": shuffled,
     "repeated for ever": lambda: shuffled().repeat(),
@@ -45,9 +54,8 @@ DATA = {
     "repeated twice": lambda: rows().shuffle(22).batch(11).repeat(2),
     "unknown length": lambda: shuffled().filter(lambda batch: batch[0, 0] < 1).prefetch(2),
     "random map": lambda: shuffled().map(lambda x: x + tf.random.normal([])),
-    "keras augmentation": lambda: shuffled().map(
-        functools.partial(keras.layers.GaussianNoise(1), training=True)
-    ),
+    "keras augmentation": lambda: shuffled().map(augmentation()).prefetch(2),
+    "function to augmentation": lambda: functools.partial(augmented, augmentation()),
     "interleaved": lambda: tf.data.Dataset.range(2).interleave(lambda _: shuffled().take(2)),
     "function to dataset": lambda: lambda epoch: shuffled().map(lambda x: x + tf.random.normal([])),
     "function to generator": lambda: noisy_batches,
@@ -194,13 +202,13 @@ def test_a_late_resume_replays_only_the_current_epoch(tmp_path):
     assert drawn == [(20, 0), (20, 1), (20, 2), (20, 3)]
 
 
-def test_a_late_resume_does_not_read_the_earlier_epochs_of_a_dataset(tmp_path):
+@pytest.mark.parametrize("augments", [False, True])
+def test_a_late_resume_does_not_read_the_earlier_epochs_of_a_dataset(augments, tmp_path):
     read = []
 
     def counted():
-        return shuffled().filter(
-            lambda _: tf.numpy_function(lambda: not read.append(1), [], tf.bool)
-        )
+        data = shuffled().map(augmentation()) if augments else shuffled()
+        return data.filter(lambda _: tf.numpy_function(lambda: not read.append(1), [], tf.bool))
 
     toy(tmp_path, counted, save_every=1000, evaluate=None).train(steps=102)
     read.clear()

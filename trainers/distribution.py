@@ -14,22 +14,24 @@ import numpy as np
 import tensorflow as tf
 
 from checkpointing.state import components
+from trainers import tf_internals
 from trainers.errors import TrainingError
 from trainers.placement import Placement
 from trainers.replicas import shard, sharing
 from trainers.results import as_tensors
+from trainers.watchdog import Watchdog
 
 _STEPS_IN_FLIGHT = 64
 
 
-def place(strategy: tf.distribute.Strategy, mode: str) -> Placement:
+def place(strategy: tf.distribute.Strategy, mode: str, peer_timeout: float) -> Placement:
     if not isinstance(strategy, tf.distribute.Strategy):
         raise TypeError(f"strategy is a {type(strategy).__name__}; give a tf.distribute.Strategy.")
     remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
     if mode == "xla" or (remote and mode == "eager"):
         raise ValueError(f'{type(strategy).__name__} cannot run in mode {mode!r}; use "graph".')
     if remote:
-        return ParameterServers(strategy)
+        return ParameterServers(strategy, peer_timeout)
     local = len(strategy.extended.worker_devices)
     return Workers(strategy) if strategy.num_replicas_in_sync > local else Replicas(strategy)
 
@@ -129,15 +131,24 @@ class ParameterServers(Placement):
 
     is_remote = True
 
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy, peer_timeout: float) -> None:
         self._strategy = strategy
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        cluster = tf_internals.cluster_spec(strategy)
+        tasks = {
+            f"{job} {index}": cluster.task_address(job, index)
+            for job in ("ps", "worker")
+            for index in cluster.task_indices(job)
+        }
+        self._watchdog = Watchdog(tasks, peer_timeout)
 
     def scope(self) -> contextlib.AbstractContextManager:
         return self._strategy.scope()
 
-    def running(self) -> contextlib.AbstractContextManager:
-        return _explaining_lost_peers()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with _explaining_lost_peers(), self._watchdog.watching():
+            yield
 
     def for_training(self, step: Callable) -> Callable:
         return self.summed(_plain(step))
@@ -155,6 +166,7 @@ class ParameterServers(Placement):
             for batch in itertools.islice(batches, 1 if in_turn else _STEPS_IN_FLIGHT)
         ]:
             self._coordinator.join()
+            self._watchdog.note_progress()
             yield from self._coordinator.fetch(pending)
 
 

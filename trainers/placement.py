@@ -56,10 +56,12 @@ class Placement:
         """Takes this process's share of what `gather_copies` returned."""
 
 
-def place(strategy: tf.distribute.Strategy | None, mode: str) -> Placement:
+def place(
+    strategy: tf.distribute.Strategy | None, mode: str, peer_timeout: float = 300
+) -> Placement:
     """The placement for a user's `strategy` argument."""
     if strategy is None:
         return Placement()
     from trainers import distribution
 
-    return distribution.place(strategy, mode)
+    return distribution.place(strategy, mode, peer_timeout)

@@ -1,4 +1,4 @@
-"""The private TensorFlow names that the Trainer needs. Each has a test of its own."""
+"""The private TensorFlow names that the Trainer needs. A test fails if any of them changes."""
 
 import contextlib
 import random
@@ -60,6 +60,11 @@ def read_only_inputs(op: tf.Operation) -> list[int] | None:
     """Which resource inputs a call, branch or loop only reads; None for any other op."""
     name = "_read_only_resource_inputs"
     return op.get_attr(name) if name in op.node_def.attr else None
+
+
+def cluster_spec(strategy: tf.distribute.ParameterServerStrategy) -> tf.train.ClusterSpec:
+    """This strategy's public `cluster_resolver` is always None."""
+    return strategy._cluster_resolver.cluster_spec()
 
 
 def stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:

@@ -41,6 +41,7 @@ class Trainer:
         keep: Which checkpoints stay. If it names a metric, each new value of that is saved too.
         mode: "eager", "graph" or "xla".
         strategy: The `tf.distribute.Strategy` in whose scope the state was made.
+        peer_timeout: Under parameter servers, the seconds to wait for a task that is silent.
         config: A dict or dataclass of the settings that define the run.
         allow_changes: Resume although the config, the mode or the seed has changed.
         allow_non_finite: Keys of the step's results that may be NaN or infinite.
@@ -69,6 +70,7 @@ class Trainer:
         keep: Keep = Keep(),  # noqa: B008 (it is immutable)
         mode: str = "graph",
         strategy: tf.distribute.Strategy | None = None,
+        peer_timeout: float = 300,
         config: Any = None,
         allow_changes: bool = False,
         allow_non_finite: Collection[str] = (),
@@ -81,7 +83,8 @@ class Trainer:
         self._cadence = Cadence(log_every, evaluate_every, save_every)
         self._ranked_by = keep.metric
         self._exempt = [allow_non_finite] if isinstance(allow_non_finite, str) else allow_non_finite
-        self._run = run = Run(data, state, hooks, logdir, place(strategy, mode), quiet)
+        placement = place(strategy, mode, peer_timeout)
+        self._run = run = Run(data, state, hooks, logdir, placement, quiet)
         self.state, self.rng, self.step_tensor = state, run.rng, run.step_tensor
         self.writer, self.eval_writer = run.writer, run.eval_writer
 

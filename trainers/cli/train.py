@@ -31,7 +31,7 @@ class Options:
     strategy: StrategyName | None = None
     """Train on several devices, or on the cluster in TF_CONFIG."""
     peer_timeout: float = 300
-    """With multi-worker, the seconds after which a silent worker counts as dead."""
+    """In a cluster, the seconds after which a silent process counts as dead."""
     download: bool = False
     """Fetch the model's public data set into the user's cache, and train on that.
     With it, --data may name another, such as fashion-mnist."""
@@ -63,6 +63,7 @@ def main(args: list[str]) -> None:
         logdir=options.logdir or f"runs/{name}",
         mode=options.mode,
         strategy=options.strategy and make_strategy(options.strategy, options.peer_timeout),
+        peer_timeout=options.peer_timeout,
         allow_changes=options.allow_changes,
         **_given(options, *cadences),
     )

@@ -83,14 +83,16 @@ def test_workers_resume_exactly_after_kills_and_stop_together_on_sigterm(tmp_pat
     run_isolated(interrupt_workers, tmp_path)
 
 
-def command(kind, index, arguments):
+def command(kind, index, *flags):
     join(SERVERS, kind, index)
-    raise SystemExit(cli.main(arguments))
+    raise SystemExit(cli.main(["train", "linear", "--strategy", "parameter-server", *flags]))
 
 
 def coordinate(logdir, workers):
     join(SERVERS, "chief", 0)
-    trainer = classifier(logdir, strategy := make_strategy("parameter-server"), normalize=True)
+    strategy = make_strategy("parameter-server")
+    # Tracing alone outlasts this timeout, which must not matter while all tasks answer.
+    trainer = classifier(logdir, strategy, normalize=True, peer_timeout=0.05)
     report = trainer.train(steps=12)
 
     assert all("/job:ps" in weight.value.device for weight in trainer.state["model"].weights)
@@ -109,20 +111,33 @@ def coordinate(logdir, workers):
     assert report.train["pid"] in workers
 
 
-def use_parameter_servers(folder):
-    train = ["train", "linear", "--strategy", "parameter-server", "--logdir", f"{folder}/linear"]
-    with contextlib.ExitStack() as servers:
+@contextlib.contextmanager
+def servers():
+    """The process ids of a parameter server and two workers."""
+    with contextlib.ExitStack() as stack:
         tasks = [("ps", 0), ("worker", 0), ("worker", 1)]
-        pids = [servers.enter_context(forked(command, *task, train)).pid for task in tasks]
+        yield [stack.enter_context(forked(command, *task)).pid for task in tasks]
+
+
+@contextlib.contextmanager
+def endless_chief(logdir, *flags):
+    with forked(command, "chief", 0, "--logdir", logdir, "--steps", "999999", *flags) as chief:
+        wait_until(lambda: logged_step(logdir))
+        yield chief
+
+
+def use_parameter_servers(folder):
+    with servers() as pids:
         for steps in ("130", "200"):
-            with forked(command, "chief", 0, [*train, "--steps", steps]) as chief:
+            flags = ["--logdir", f"{folder}/linear", "--steps", steps]
+            with forked(command, "chief", 0, *flags) as chief:
                 assert exit_code(chief) == 0
         with forked(coordinate, f"{folder}/classifier", pids[1:]) as chief:
             assert exit_code(chief) == 0
-        with forked(
-            command, "chief", 0, [*train[:-1], f"{folder}/lost", "--steps", "99999"]
-        ) as chief:
-            wait_until(lambda: logged_step(f"{folder}/lost"))
+        with endless_chief(f"{folder}/lost") as chief:
+            os.kill(pids[1], signal.SIGKILL)
+            step = logged_step(f"{folder}/lost")
+            wait_until(lambda: logged_step(f"{folder}/lost") > step + 200)
             os.kill(pids[0], signal.SIGKILL)
             assert exit_code(chief) == 1
 
@@ -134,6 +149,18 @@ def use_parameter_servers(folder):
 
 def test_a_parameter_server_run_learns_and_resumes_at_its_step(tmp_path):
     run_isolated(use_parameter_servers, tmp_path)
+
+
+def freeze_a_worker(folder):
+    with servers() as pids, endless_chief(folder, "--peer-timeout", "2") as chief:
+        os.kill(pids[1], signal.SIGSTOP)
+        assert exit_code(chief) == 1
+
+
+def test_the_chief_gives_up_on_a_frozen_worker(tmp_path, capfd):
+    run_isolated(freeze_a_worker, tmp_path)
+
+    assert "worker 0 at 127.0.0.1:2001" in capfd.readouterr().err
 
 
 def test_a_cluster_strategy_without_tf_config_is_explained(monkeypatch, capsys):

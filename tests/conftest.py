@@ -13,12 +13,20 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Gives all S3 tests to one worker, as the server is slow to start."""
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "s3" in item.fixturenames:
+        if "s3" in item.fixturenames:  # All go to one worker, as the server is slow to start.
             item.add_marker(pytest.mark.xdist_group("s3"))
+            item.add_marker(pytest.mark.slow)
+    if not config.getoption("slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
 
 
 @pytest.fixture(scope="session")

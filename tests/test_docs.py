@@ -13,7 +13,7 @@ from tests.support.jobs import exit_code, forked, run_forked
 from trainers.testing import curve_differences
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):

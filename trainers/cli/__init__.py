@@ -10,8 +10,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from trainers.cli.advice import for_command
 from trainers.cli.flags import pick
-from trainers.cli.setup import import_tensorflow
 
 COMMANDS = {
     "train": "Train a bundled model, or resume its run",
@@ -21,7 +21,11 @@ COMMANDS = {
     "runs": "Tabulate runs: hyperparameters, last and best values",
     "export": "Write every scalar point as CSV, JSON lines or Parquet",
     "plot": "Draw curves into a PNG",
-    "checkpoints": "List, show, verify, compare or average checkpoints",
+    "thin": "Copy logs that are too large to open, with fewer points",
+    "diff": "Show where two runs part: settings, curves and variables",
+    "fork": "Start a new run from a checkpoint of another",
+    "rewind": "Set a run back to an earlier checkpoint",
+    "checkpoints": "List, show, verify, compare, average or export checkpoints",
 }
 
 
@@ -31,13 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if (name := pick("command", COMMANDS, args)) is None:
             return 0
-        if name == "checkpoints":  # The others import it themselves, once they need it.
-            import_tensorflow()
         return importlib.import_module(f"{__name__}.{name}").main(args[1:]) or 0
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         if os.environ.get("STEPKEEPER_DEBUG"):
             raise
-        print(f"stepkeeper: {error}", file=sys.stderr)
+        print(f"stepkeeper: {for_command(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         # Dying of the signal, unlike exiting with its status, also ends a shell's loop.

@@ -7,6 +7,8 @@ import sys
 import warnings
 from typing import Any, Literal
 
+from trainers.cli.advice import for_command
+
 StrategyName = Literal["mirrored", "multi-worker", "parameter-server"]
 
 
@@ -37,7 +39,7 @@ def start_tensorflow(device: str, *, xla: bool = False) -> None:
     if gpu_count() or not xla:
         tf.config.experimental.enable_op_determinism()
     tf.get_logger().setLevel("ERROR")
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {for_command(message)}\n"
 
 
 def make_strategy(name: StrategyName, peer_timeout: float = 300) -> Any:

@@ -1,5 +1,6 @@
 """Writes and reads TensorBoard's event files, without importing TensorFlow."""
 
+from summaries.folders import open_folder
 from summaries.index import DamageWarning
 from summaries.reader import Run, Series, read_events, read_run, read_runs, to_frame
 from summaries.writer import SummaryWriter
@@ -9,6 +10,7 @@ __all__ = [
     "Run",
     "Series",
     "SummaryWriter",
+    "open_folder",
     "read_events",
     "read_run",
     "read_runs",

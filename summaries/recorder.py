@@ -52,7 +52,7 @@ class Recorder:
         if logdir is not None:
             folder = open_folder(logdir)
             if isinstance(folder, LocalFolder):
-                folder.path.mkdir(parents=True, exist_ok=True)
+                folder.make()
             self._log = EventLog(folder, filename_suffix, max_queue, flush_secs)
             weakref.finalize(self, setattr, self._log, "abandoned", True).atexit = False
 

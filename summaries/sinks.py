@@ -4,10 +4,8 @@
 same offset and at least the same data. Nothing is then stored twice.
 """
 
-import contextlib
 import io
 import itertools
-import os
 from collections.abc import Callable
 
 from summaries import records, rewind
@@ -47,16 +45,7 @@ class FileSink:
     def committer(self) -> Callable[[], None]:
         """Returns a function that makes all writes so far durable, and can run beside new ones."""
         names, self._unsynced = self._unsynced, set()
-
-        def commit() -> None:
-            for name in names:
-                path = self._folder.path / name
-                with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-                    os.fsync(file.fileno())
-            if names:
-                self._folder.sync()
-
-        return commit
+        return lambda: self._folder.sync(names) if names else None
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -69,7 +58,7 @@ class FileSink:
         # A rewind counts whole or not at all, even if the power fails.
         opening = rewind.opening(self._folder, stream, self._end)
         self._folder.publish(self._name, opening, durable=stream.rewinds)
-        file = io.FileIO(self._folder.path / self._name, "a")
+        file = self._folder.open_to_append(self._name)
         self._shift, self._file = file.tell() - self._end, file
         return file
 

@@ -11,7 +11,6 @@ import numpy as np
 import tyro
 
 import summaries
-from summaries.folders import open_folder
 
 Root = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ROOT")]
 Patterns = Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATTERN...", help_behavior_hint="")]
@@ -88,8 +87,8 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def save(output: str, parts: Iterable[bytes]) -> None:
     """Writes a file at a path or URL."""
     parent, name = posixpath.split(output)
-    folder = open_folder(parent)
-    if "://" in output:
+    folder = summaries.open_folder(parent)
+    if folder.is_remote:
         folder.publish(name, parts)
         return
     path = Path(str(folder), name)

@@ -46,7 +46,7 @@ def average(source: Location, steps: Sequence[int], output: Location) -> None:
     newest = open_checkpoint(source, last)
     if newest.manifest is None:
         raise CheckpointError(f"{source} holds stock checkpoints; only ours can be averaged.")
-    tensors = newest.read(newest.specs)
+    tensors = newest.reader.read(newest.specs)
     sums = {
         key: _widen(tensors.pop(key).numpy())
         for key, spec in newest.specs.items()
@@ -58,7 +58,7 @@ def average(source: Location, steps: Sequence[int], output: Location) -> None:
         other = open_checkpoint(source, step)
         if odd := [key for key in sums if other.specs.get(key) != newest.specs[key]]:
             raise MismatchError(f"Steps {step} and {last} of {source} differ in {odd[0]}.")
-        for key, tensor in other.read(sums).items():
+        for key, tensor in other.reader.read(sums).items():
             sums[key] += _widen(tensor.numpy())
     # Further replicas' copies are not averaged, so they must not outlive the first.
     tensors = {key: tensor for key, tensor in tensors.items() if keys.owner(key) not in sums}

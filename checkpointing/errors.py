@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
@@ -12,7 +12,15 @@ class CheckpointError(RuntimeError):
 
 
 class MismatchError(CheckpointError):
-    """A checkpoint does not fit the state that it was to be restored into."""
+    """A checkpoint does not fit the state that it was to be restored into.
+
+    Attributes:
+        keys: The keys that do not fit.
+    """
+
+    def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = list(keys)
 
 
 class DamagedError(CheckpointError):

@@ -82,7 +82,7 @@ class Inventory:
     Attributes:
         variables: every tf.Variable.
         objects: everything with a `state_dict`, NumPy's and Python's generators included.
-        logs: the keys of those objects that also have `sync`.
+        writers: the keys of those objects that also have `sync`.
         random: the keys of those variables and objects that are random state.
         aliases: for each further path to a shared part, that part's key.
         classes: the class names of layers that are known only by position.
@@ -96,7 +96,7 @@ class Inventory:
             )
         self.variables: dict[str, tf.Variable] = {}
         self.objects: dict[str, Any] = {}
-        self.logs: set[str] = set()
+        self.writers: set[str] = set()
         self.random: set[str] = set()
         self.aliases: dict[str, str] = {}
         self.classes: dict[str, str] = {}
@@ -112,6 +112,10 @@ class Inventory:
             self._walk(self._optimizer_parts(key, self.parts[key]), listed=False)
             self._keras_objects.append(key)
         self._add_unnamed_variables()
+
+    @property
+    def logs(self) -> set[str]:
+        return self.writers
 
     def key_of(self, variable: Any) -> str | None:
         """The key of a Keras or TensorFlow variable, if the state holds it."""
@@ -173,7 +177,7 @@ class Inventory:
         if _has_state_dict(value):
             self.objects[key] = value
             if hasattr(value, "sync"):
-                self.logs.add(key)
+                self.writers.add(key)
             if kind in _CONTAINERS:
                 return ()
         match kind:

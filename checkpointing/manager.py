@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from checkpointing import catalog, keys, object_graph
 from checkpointing.background import Job
+from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import CheckpointError, DamagedError, failing
 from checkpointing.inventory import Inventory, State
 from checkpointing.keep import Keep
@@ -97,7 +98,7 @@ class CheckpointManager:
             aliases=found.aliases,
             classes=found.classes,
             optimizers=found.optimized(),
-            logs=sorted(found.logs),
+            logs=sorted(found.writers),
             objects=snapshot.documents,
         )
         logs = [found.objects[key] for key in manifest.logs]
@@ -111,19 +112,36 @@ class CheckpointManager:
 
         self._job = Job(write)  # it holds this manager, and so the lock
 
+    def open(self, step: catalog.Step = None) -> Checkpoint | None:
+        """Reads and verifies a checkpoint, so that it can be looked at before it is restored.
+
+        Args:
+            step: A number or "best". By default it is the newest checkpoint that is not damaged;
+                damaged ones after it are set aside, with a warning.
+
+        Returns:
+            The checkpoint, or None if nothing was ever saved.
+        """
+        checkpoint, damage = self._open(step)
+        self._pass_over(damage, checkpoint)
+        return checkpoint
+
     def restore(
         self,
-        step: catalog.Step = None,
+        step: Checkpoint | catalog.Step = None,
         *,
         only: str | Iterable[str] | None = None,
+        skip: str | Iterable[str] = (),
         rollback: bool = False,
     ) -> int | None:
         """Restores a checkpoint, completely or not at all.
 
         Args:
-            step: a number or "best". By default the newest checkpoint that is not damaged.
-            only: names in the state, or key prefixes. The rest is ignored on both sides.
-            rollback: continue the run from `step`. Later checkpoints are set aside, and writers
+            step: A number, "best", or what `open` returned, which is not read again. By default
+                it is the newest checkpoint that is not damaged.
+            only: Names in the state, or key prefixes. The rest is ignored on both sides.
+            skip: Key prefixes that are ignored on both sides.
+            rollback: Continue the run from `step`. Later checkpoints are set aside, and writers
                 go back too. Without it, an older step leaves both alone.
 
         Returns:
@@ -131,31 +149,43 @@ class CheckpointManager:
         """
         if rollback:
             self._owner("roll back")
-        owner = None if self._closed else self._saver
-        selected = None if only is None else keys.prefixes(only)
-        with self._reading():
-            steps = self._store.steps()
-            if step is None and not steps:
-                catalog.require_unused(self._store)
-                if owner:
-                    self._reset_logs(selected)
-                return None
-            damage: dict[int, DamagedError] = {}
-            if step is None:
-                chosen, restoration = self._read_newest(selected, bool(owner), damage)
-            else:
-                chosen = catalog.choose(self._store, step, self._ranking)
-                resumes = bool(owner) and (rollback or step == steps[-1])
-                restoration = self._read(chosen, selected, with_logs=resumes)
-            restoration.apply()
+        owns = bool(self._saver) and not self._closed
+        selected, skipped = None if only is None else keys.prefixes(only), keys.prefixes(skip)
+        checkpoint, damage = (step, {}) if isinstance(step, Checkpoint) else self._open(step)
+        if checkpoint is None:
+            if owns:
+                self._reset_writers(selected, skipped)
+            return None
+        resumes = owns and (
+            rollback or step is None or (step != "best" and checkpoint.step == self.latest_step)
+        )
+        Restoration(
+            self._state, checkpoint, only=selected, skip=skipped, with_writers=resumes
+        ).apply()
+        self._pass_over(damage, checkpoint)
+        if rollback:
+            self.rollback(checkpoint.step)
+        return checkpoint.step
 
-            aside = {later: "abandoned" for later in steps if rollback and later > chosen}
-            aside |= dict.fromkeys(damage, "damaged")
-            names = owner.set_aside(aside) if owner and aside else {}
-        for bad, error in damage.items():
-            moved = f" It was set aside as {names[bad]}." if names else ""
-            warnings.warn(f"{error}{moved} Restored step {chosen} instead.", stacklevel=2)
+    def rollback(self, step: catalog.Step) -> int:
+        """Sets the checkpoints after `step` aside, and returns its number. It deletes nothing.
+
+        The state is not touched, so it may be empty.
+        """
+        saver = self._owner("roll back")
+        with self._reading():
+            chosen = catalog.choose(self._store, step, self._ranking)
+            later = [found for found in self._store.steps() if found > chosen]
+            saver.set_aside(dict.fromkeys(later, "abandoned"))
         return chosen
+
+    def add_metrics(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Adds metrics to a checkpoint that was saved before they were known."""
+        self.wait()
+        with failing(f"Could not rank step {step} in {self._store}"):
+            self._owner("rank").amend(catalog.choose(self._store, step), _as_floats(metrics))
+
+    _amend = add_metrics
 
     def wait(self) -> None:
         """Returns once the last save is durable, or raises its error."""
@@ -177,12 +207,6 @@ class CheckpointManager:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _amend(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
-        """For the Trainer: ranks a checkpoint that a signal forced before its evaluation."""
-        self.wait()
-        with failing(f"Could not rank step {step} in {self._store}"):
-            self._owner("rank").amend(step, _as_floats(metrics))
-
     def _owner(self, action: str) -> Saver:
         if self._saver is None or self._closed:
             why = "closed" if self._saver else "read-only"
@@ -194,44 +218,59 @@ class CheckpointManager:
             self._job.join()
         return failing(f"Cannot read {self._store}")
 
-    def _read(self, step: int, only: list[str] | None, with_logs: bool) -> Restoration:
-        try:
-            manifest = catalog.read_manifest(self._store, step)
-            reader = catalog.open_bundle(self._store, folder_name(step), manifest)
-            where = f"Checkpoint {step} in {self._store}"
-            return Restoration(
-                self._state, manifest, reader, only=only, with_logs=with_logs, where=where
-            )
-        except DamagedError:
-            if step in self._store.steps():
-                raise
-            raise _PrunedError(
-                f"Checkpoint {step} in {self._store} was pruned while it was being read."
-            ) from None
-
-    def _read_newest(
-        self, only: list[str] | None, with_logs: bool, damage: dict[int, DamagedError]
-    ) -> tuple[int, Restoration]:
-        """Reads the newest sound checkpoint, and notes the `damage` of those after it."""
-        # The listing is renewed each time, as a saver elsewhere may be pruning.
-        while untried := [step for step in self._store.steps() if step not in damage]:
-            try:
-                return untried[-1], self._read(untried[-1], only, with_logs)
-            except DamagedError as error:
-                damage[untried[-1]] = DamagedError(str(error))  # without frames and their tensors
-            except _PrunedError:
-                continue
+    def _open(self, step: catalog.Step) -> tuple[Checkpoint | None, dict[int, str]]:
+        """Reads `step` or the newest sound checkpoint, and notes the damage of those after it."""
+        damage: dict[int, str] = {}
+        with self._reading():
+            if step is not None:
+                return self._read(catalog.choose(self._store, step, self._ranking)), damage
+            # The listing is renewed each time, as a saver elsewhere may be pruning.
+            while untried := [step for step in self._store.steps() if step not in damage]:
+                try:
+                    return self._read(untried[-1]), damage
+                except DamagedError as error:
+                    damage[untried[-1]] = str(error)
+                except _PrunedError:
+                    continue
+            if not damage:
+                catalog.require_unused(self._store)
+                return None, damage
         raise DamagedError(
             f"No checkpoint in {self._store} can be restored.\n"
             + "".join(f"  {error}\n" for error in damage.values())
             + "Bring back a copy, or move the folder away to start afresh."
         )
 
-    def _reset_logs(self, only: list[str] | None) -> None:
-        """Has each log hide what an attempt that never saved has written."""
+    def _read(self, step: int) -> Checkpoint:
+        where = f"Checkpoint {step} in {self._store}"
+        try:
+            manifest = catalog.read_manifest(self._store, step)
+            reader = catalog.open_bundle(self._store, folder_name(step), manifest)
+            checkpoint = Checkpoint(where, manifest, reader, self._store)
+            checkpoint.load()
+        except DamagedError:
+            if step in self._store.steps():
+                raise
+            raise _PrunedError(f"{where} was pruned while it was being read.") from None
+        return checkpoint
+
+    def _pass_over(self, damage: dict[int, str], taken: Checkpoint | None) -> None:
+        """Warns of damaged checkpoints. Their owner also sets them aside."""
+        names = {}
+        if damage and self._saver and not self._closed:
+            with self._reading():
+                names = self._saver.set_aside(dict.fromkeys(damage, "damaged"))
+        for step, error in damage.items():
+            assert taken
+            moved = f" It was set aside as {names[step]}." if names else ""
+            warnings.warn(f"{error}{moved} Restored step {taken.step} instead.", stacklevel=3)
+
+    def _reset_writers(self, only: list[str] | None, skip: list[str]) -> None:
+        """Has each writer hide what an attempt that never saved has written."""
         found = Inventory(self._state)
-        for key in sorted(found.logs):
-            if only is None or keys.under(key, keys.reachable(only, found.aliases)):
+        roots = [""] if only is None else keys.reachable(only, found.aliases)
+        for key in sorted(found.writers):
+            if keys.under(key, roots) and not keys.under(key, skip):
                 found.objects[key].load_state_dict({})
 
     def _object_graph(self, found: Inventory) -> bytes:

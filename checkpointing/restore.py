@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 
 from checkpointing import bundle, keys, private, values
+from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import MismatchError, describe
 from checkpointing.inventory import Inventory, State
-from checkpointing.manifest import Manifest
 from checkpointing.state import assign
 
 _LINES_SHOWN = 30
@@ -26,17 +26,16 @@ class Restoration:
     def __init__(
         self,
         state: State,
-        manifest: Manifest,
-        reader: bundle.Reader,
+        checkpoint: Checkpoint,
         *,
         only: list[str] | None,
-        with_logs: bool,
-        where: str,
+        skip: list[str],
+        with_writers: bool,
     ) -> None:
-        self._manifest, self._specs = manifest, reader.specs
-        self._only, self._with_logs, self._where = only, with_logs, where
-        # Damage is looked for first and everywhere, so that every restore takes the same step.
-        self._tensors = reader.read(self._select(reader.specs, manifest.aliases), verify_rest=True)
+        assert checkpoint.manifest
+        self._manifest, self._specs = checkpoint.manifest, checkpoint.specs
+        self._only, self._skip, self._with_logs = only, skip, with_writers
+        self._where, self._tensors = str(checkpoint), checkpoint.load()
         self._live = Inventory(state)
         if unbuilt := self._buildable_optimizers():
             self._check(ignore=list(unbuilt))
@@ -50,6 +49,8 @@ class Restoration:
         put(self._live, self._variables(), documents, self._tensors)
 
     def _select(self, found: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
+        if self._skip:
+            found = [key for key in found if not keys.under(key, self._skip)]
         if self._only is None:
             return list(found)
         roots = keys.reachable(self._only, aliases)
@@ -64,7 +65,7 @@ class Restoration:
         return self._pair(self._live.variables)
 
     def _objects(self) -> dict[str, str]:
-        logs = self._live.logs
+        logs = self._live.writers
         others = [key for key in self._live.objects if key not in logs]
         return self._pair(others + sorted(logs) * self._with_logs)
 
@@ -89,27 +90,27 @@ class Restoration:
         unexpected |= set(self._select(saved_objects, manifest.aliases)) - set(objects.values())
 
         problems = [
-            f"{key}: saved from a {manifest.classes[key]}, now a {name}"
+            (key, f"saved from a {manifest.classes[key]}, now a {name}")
             for key in self._select(live.classes, live.aliases)
             if manifest.classes.get(key, name := live.classes[key]) != name
         ]
         takers: dict[str, str] = {}
         for key, saved in variables.items():
             if saved not in self._specs:
-                problems.append(f"{key}: missing from the checkpoint")
+                problems.append((key, "missing from the checkpoint"))
             elif takers.setdefault(saved, key) != key:
-                problems.append(f"{key}: was shared with {takers[saved]}, and no longer is")
+                problems.append((key, f"was shared with {takers[saved]}, and no longer is"))
             elif problem := misfit(self._specs[saved], live.variables[key]):
-                problems.append(f"{key}: {problem}")
+                problems.append((key, problem))
         problems += [
-            f"{key}: missing from the checkpoint"
+            (key, "missing from the checkpoint")
             for key, saved in objects.items()
             if saved not in manifest.objects
         ]
         extra = sorted(key for key in unexpected if not keys.under(key, ignore))
-        problems += [f"{key}: unexpected, saved but not in this state" for key in extra]
+        problems += [(key, "unexpected, saved but not in this state") for key in extra]
         problems += [
-            f"{prefix}: named in `only`, but no part of this state"
+            (prefix, "named in `only`, but no part of this state")
             for prefix in self._only or ()
             if keys.resolve(prefix, live.aliases) not in live.parts
             and not any(keys.under(key, [prefix]) for key in live.parts)
@@ -135,7 +136,8 @@ def put(
                 item.load_state_dict(values.decode(document, tensors))
             except Exception as error:
                 raise MismatchError(
-                    f"{key!r} refused its saved state, so nothing was restored: {describe(error)}"
+                    f"{key!r} refused its saved state, so nothing was restored: {describe(error)}",
+                    [key],
                 ) from error
         undo.pop_all()
     for key, saved in variables.items():
@@ -149,13 +151,14 @@ def put(
             part.finalize_state()
 
 
-def mismatch(where: str, problems: list[str], remedy: str) -> MismatchError:
-    lines = problems[:_LINES_SHOWN]
+def mismatch(where: str, problems: list[tuple[str, str]], remedy: str) -> MismatchError:
+    lines = [f"{key}: {problem}" for key, problem in problems[:_LINES_SHOWN]]
     if len(problems) > _LINES_SHOWN:
         lines.append(f"and {len(problems) - _LINES_SHOWN} more")
     listing = "".join(f"  {line}\n" for line in lines)
     return MismatchError(
-        f"{where} does not fit this state; nothing was restored.\n{listing}{remedy}"
+        f"{where} does not fit this state; nothing was restored.\n{listing}{remedy}",
+        dict(problems),
     )
 
 

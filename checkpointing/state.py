@@ -76,10 +76,10 @@ class Snapshot:
             if not only_random or key in found.random
         }
 
-    def restore(self, *, logs: bool = True) -> None:
+    def restore(self, *, writers: bool = True, logs: bool = True) -> None:
         """Puts the values back. What the state has gained since is left alone."""
         for key, document in self.documents.items():
-            if logs or key not in self.inventory.logs:
+            if (writers and logs) or key not in self.inventory.writers:
                 self.inventory.objects[key].load_state_dict(values.decode(document, self._arrays))
         for key, saved in self._values.items():
             assign(self.inventory.variables[key], saved)

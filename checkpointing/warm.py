@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from checkpointing import catalog, keys, object_graph, restore
-from checkpointing.checkpoint import open_checkpoint
+from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import failing
 from checkpointing.inventory import Inventory, State
 from checkpointing.stores import Location
@@ -56,14 +56,14 @@ def warm_start(
     skip = [keys.resolve(prefix, live.aliases) for prefix in keys.prefixes(skip)]
     rules = {old.strip("/"): new.strip("/") for old, new in (rename or {}).items()}
     with failing(f"Cannot read {source}"):
-        checkpoint = open_checkpoint(source, step)
+        checkpoint = Checkpoint.open(source, step)
     manifest, specs = checkpoint.manifest, checkpoint.specs
     documents = manifest.objects if manifest else {}
     aliases = manifest.aliases if manifest else {}
     # Stock keys follow TensorFlow's view of the objects, which differs from ours for Keras.
     stock = {} if manifest else object_graph.match(state, live, checkpoint.object_graph())
 
-    wanted = [*live.variables, *(key for key in live.objects if key not in live.logs)]
+    wanted = [*live.variables, *(key for key in live.objects if key not in live.writers)]
     skipped = [key for key in wanted if keys.under(key, skip)]
     sources = {
         key: keys.resolve(_source_of(key, stock.get(key, key), rules), aliases)
@@ -80,28 +80,30 @@ def warm_start(
     if remedy := restore.how_to_build(live, homeless):
         raise restore.mismatch(checkpoint.where, [], remedy)
     problems = [
-        f"{key}: {problem}"
+        (key, problem)
         for key, old in variables.items()
         if (problem := restore.misfit(specs[old], live.variables[key]))
     ]
     problems += [
-        f"{prefix}: named in `skip`, but matches no key"
+        (prefix, "named in `skip`, but matches no key")
         for prefix in skip
         if not any(keys.under(key, [prefix]) for key in (*live.parts, *saved))
     ]
     problems += [
-        f"{old} -> {new}: named in `rename`, but joins no saved key to one of this state"
+        (f"{old} -> {new}", "named in `rename`, but joins no saved key to one of this state")
         for old, new in rules.items()
         if not any(keys.under(key, [new]) for key in (*loaded, *skipped))
     ]
     if not loaded:
-        problems.append(f"no key in common: it has {_some(saved)}; this state has {_some(wanted)}")
+        problems.append(
+            ("no key in common", f"it has {_some(saved)}; this state has {_some(wanted)}")
+        )
     if problems:
         remedy = "Correct `skip` and `rename`; `stepkeeper checkpoints show` lists the saved keys."
         raise restore.mismatch(checkpoint.where, problems, remedy)
 
     used = set(loaded.values())
-    tensors = checkpoint.read(key for key in specs if key in used or keys.owner(key) in used)
+    tensors = checkpoint.reader.read(key for key in specs if key in used or keys.owner(key) in used)
     restore.put(live, variables, {k: documents[old] for k, old in objects.items()}, tensors)
     return WarmStart(loaded, skipped, [key for key in sources if key not in loaded], unused)
 

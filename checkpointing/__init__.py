@@ -2,11 +2,11 @@
 
 from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import CheckpointError, DamagedError, LockedError, MismatchError
-from checkpointing.inventory import Inventory
 from checkpointing.keep import Keep
 from checkpointing.manager import CheckpointManager
 from checkpointing.polling import watch
-from checkpointing.state import Snapshot
+from checkpointing.state.inventory import Inventory
+from checkpointing.state.snapshot import Snapshot
 from checkpointing.warm import WarmStart, warm_start
 
 __all__ = [

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from checkpointing import bundle, manifest
 from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.format import bundle, manifest
+from checkpointing.format.manifest import Manifest
 from checkpointing.keep import rank
-from checkpointing.manifest import Manifest
 from checkpointing.stores.base import POINTER, Store, folder_name
 
 Step = int | Literal["best"] | None

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import bundle, catalog, keys, manifest, values
+from checkpointing import catalog
 from checkpointing.errors import CheckpointError, failing
+from checkpointing.format import bundle, keys, manifest, values
+from checkpointing.format.manifest import Manifest
 from checkpointing.keep import Keep
-from checkpointing.manifest import Manifest
 from checkpointing.saver import Saver
 from checkpointing.stores import Location, Store, open_store
 from checkpointing.stores.base import POINTER, folder_name

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import bundle, keys, restore
 from checkpointing.checkpoint import Checkpoint, open_checkpoint
 from checkpointing.errors import CheckpointError, MismatchError, failing
+from checkpointing.format import bundle, keys
 from checkpointing.keep import Keep
 from checkpointing.saver import Saver
+from checkpointing.state import restore
 from checkpointing.stores import Location, open_store
 
 

@@ -10,16 +10,18 @@ from typing import Any, Self, SupportsFloat, SupportsIndex
 
 import tensorflow as tf
 
-from checkpointing import catalog, keys, object_graph
+from checkpointing import catalog
 from checkpointing.background import Job
 from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import CheckpointError, DamagedError, failing
-from checkpointing.inventory import Inventory, State
+from checkpointing.format import keys
+from checkpointing.format.manifest import Manifest
 from checkpointing.keep import Keep
-from checkpointing.manifest import Manifest
-from checkpointing.restore import Restoration
 from checkpointing.saver import Saver
-from checkpointing.state import Snapshot
+from checkpointing.state import object_graph
+from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.restore import Restoration
+from checkpointing.state.snapshot import Snapshot
 from checkpointing.stores import Location, open_store
 from checkpointing.stores.base import folder_name
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpointing import bundle, catalog
+from checkpointing import catalog
 from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.format import bundle
+from checkpointing.format.manifest import BUNDLE, NAME, Manifest
 from checkpointing.keep import Keep, expired
-from checkpointing.manifest import BUNDLE, NAME, Manifest
 from checkpointing.stores import Store
 from checkpointing.stores.base import folder_name
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from checkpointing import catalog, keys, object_graph, restore
+from checkpointing import catalog
 from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import failing
-from checkpointing.inventory import Inventory, State
+from checkpointing.format import keys
+from checkpointing.state import object_graph, restore
+from checkpointing.state.inventory import Inventory, State
 from checkpointing.stores import Location
 
 

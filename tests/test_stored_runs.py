@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from checkpointing import CheckpointManager, Keep, manifest
+from checkpointing import CheckpointManager, Keep
+from checkpointing.format import manifest
 from summaries import read_runs
 from trainers import EarlyStopping, Evaluator, Trainer, set_seed
 

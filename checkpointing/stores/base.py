@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from checkpointing.manifest import BUNDLE
+from checkpointing.format.manifest import BUNDLE
 
 POINTER = "checkpoint"  # the file that tf.train.latest_checkpoint reads
 

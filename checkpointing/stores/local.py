@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from checkpointing import disk, manifest
+from checkpointing.format import manifest
+from checkpointing.stores import disk
 from checkpointing.stores.base import Store, folder_name, step_of
 
 

@@ -16,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from checkpointing import disk, manifest
 from checkpointing.errors import LockedError
+from checkpointing.format import manifest
+from checkpointing.stores import disk
 from checkpointing.stores.base import POINTER, Store, folder_name, step_of
 
 # A failed request is repeated after each of these pauses, unless it has failed for this long.

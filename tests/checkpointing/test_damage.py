@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from checkpointing import CheckpointError, DamagedError, Keep
-from checkpointing.manifest import Manifest
+from checkpointing.format.manifest import Manifest
 from tests.checkpointing.helpers import contents, data_file, flip, restored, save_steps
 
 
@@ -112,7 +112,7 @@ def test_pruning_spares_a_checkpoint_whose_manifest_is_unreadable(folder):
 def test_a_newer_format_is_refused_and_not_set_aside(folder, monkeypatch, same_layout):
     path = folder / "step-2" / "manifest.json"
     with monkeypatch.context() as patch:
-        patch.setattr("checkpointing.manifest.FORMAT", 2)
+        patch.setattr("checkpointing.format.manifest.FORMAT", 2)
         path.write_bytes(Manifest(2).to_bytes() if same_layout else b'{"format": 2}')
     with pytest.raises(CheckpointError, match=r"has format 2.*Upgrade"):
         restored(folder)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from checkpointing.state import Snapshot, components, find_variables
+from checkpointing.state.snapshot import Snapshot, components, find_variables
 from tests.checkpointing.helpers import in_child, load, save
 from tests.support.jobs import run_isolated
 

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from checkpointing import CheckpointError, CheckpointManager, Keep, bundle, watch
+from checkpointing import CheckpointError, CheckpointManager, Keep, watch
+from checkpointing.format import bundle
 from tests.checkpointing.helpers import Counter, processes, restored, run, save_steps
 
 OPERATIONS = [
@@ -170,7 +171,8 @@ atexit.register(print, "handlers ran")
 
 SLOW_EXIT = """
 import sys, time
-from checkpointing import CheckpointManager, bundle
+from checkpointing import CheckpointManager
+from checkpointing.format import bundle
 from tests.checkpointing.helpers import Counter
 
 write, bundle._SHARD_BYTES = bundle.write, 1

@@ -19,9 +19,10 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpointing import CheckpointError, CheckpointManager, Keep, LockedError, bundle, watch
+from checkpointing import CheckpointError, CheckpointManager, Keep, LockedError, watch
+from checkpointing.format import bundle
 from checkpointing.keep import expired
-from checkpointing.state import Snapshot
+from checkpointing.state.snapshot import Snapshot
 from tests.checkpointing.helpers import (
     Counter,
     Log,

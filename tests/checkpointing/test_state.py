@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 from keras import layers
 
-from checkpointing import CheckpointError, CheckpointManager, values
-from checkpointing.state import Snapshot, find_variables
+from checkpointing import CheckpointError, CheckpointManager
+from checkpointing.format import values
+from checkpointing.state.snapshot import Snapshot, find_variables
 from tests.checkpointing.helpers import Box, Log, in_child, load, save
 
 

@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from checkpointing import CheckpointError, CheckpointManager, MismatchError, bundle, warm_start
+from checkpointing import CheckpointError, CheckpointManager, MismatchError, warm_start
+from checkpointing.format import bundle
 from tests.checkpointing.helpers import Box, Log, contents, save
 
 

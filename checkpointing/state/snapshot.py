@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import keys, values
-from checkpointing.inventory import Inventory, State, unwrap
+from checkpointing.format import keys, values
+from checkpointing.state.inventory import Inventory, State, unwrap
 
 
 def find_variables(state: State) -> dict[str, tf.Variable]:

@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from checkpointing import bundle, keys, private, values
+from checkpointing import private
 from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import MismatchError, describe
-from checkpointing.inventory import Inventory, State
-from checkpointing.state import assign
+from checkpointing.format import bundle, keys, values
+from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.snapshot import assign
 
 _LINES_SHOWN = 30
 

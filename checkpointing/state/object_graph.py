@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from checkpointing import bundle, private
-from checkpointing.inventory import Inventory, State
+from checkpointing import private
+from checkpointing.format import bundle
+from checkpointing.state.inventory import Inventory, State
 
 
 def serialize(state: State, inventory: Inventory) -> bytes:

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from checkpointing.disk import sync
 from checkpointing.errors import CheckpointError, DamagedError, describe
+from checkpointing.stores.disk import sync
 
 SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"

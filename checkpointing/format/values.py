@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import keys
 from checkpointing.errors import CheckpointError
+from checkpointing.format import keys
 
 
 def encode(value: Any, key: str, arrays: dict[str, np.ndarray]) -> Any:

@@ -83,11 +83,11 @@ def _with_data(config: Any, model: ModuleType, name: str, download: bool) -> Any
     paths = {key: value for key, value in vars(config).items() if isinstance(value, Path)}
     if download:
         from trainers.datasets.download import fetch
-        from trainers.datasets.homes import HOMES
+        from trainers.datasets.registry import REGISTRY
 
         if not (downloads := getattr(model, "DOWNLOADS", {})):
             raise ValueError(f"{name} has no data to download; leave --download out.")
         for key, data_set in downloads.items():
             wanted = str(paths.get(key, data_set))
-            paths[key] = fetch(wanted) if wanted in HOMES else paths[key]
+            paths[key] = fetch(wanted) if wanted in REGISTRY else paths[key]
     return dataclasses.replace(config, **{key: path.resolve() for key, path in paths.items()})

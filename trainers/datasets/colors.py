@@ -56,7 +56,7 @@ def load(path: Path | None = None) -> Colors:
 
 def normalize(name: str) -> str:
     """Returns a name in the form that `load` gives it."""
-    return " ".join(name.lower().split())
+    return files.compose(" ".join(name.lower().split()))
 
 
 def _arrays(colors: list[_Color]) -> tuple[tuple[str, ...], np.ndarray]:
@@ -70,10 +70,10 @@ def _hold_out(colors: list[_Color]) -> tuple[list[_Color], list[_Color]]:
 
 
 def _read(path: Path) -> list[_Color]:
-    header, rows = delimited.read(path, lambda cell: table.is_number(cell) or _HEX.fullmatch(cell))
-    name, *channels = _columns(path, header, rows[0])
+    sheet = delimited.read(path, lambda cell: table.is_number(cell) or _HEX.fullmatch(cell))
+    name, *channels = _columns(path, sheet.header, sheet.rows[0])
     colors = []
-    for row in rows:
+    for row in sheet.rows:
         if not row.cells[name]:
             raise files.fault(path, "this colour has no name; give it one.", row.line)
         colors.append((normalize(row.cells[name]), _rgb(path, row, channels)))

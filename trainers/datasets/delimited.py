@@ -1,94 +1,135 @@
 """Splits delimited text into a header and rows of cells, working out its dialect."""
 
-import collections
 import csv
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from trainers.datasets import files
 
+IsValue = Callable[[str], object]
+
 _DELIMITERS = "\t;|, "  # In a tie the first wins, since names and numbers contain the last ones.
 _RULE = re.compile(r"[-=+|: \t]*(---|===)[-=+|: \t]*|sep=.|```\w*")
+_COMMENT = re.compile(r"\s*(#|//)")
 _MISSING = re.compile(r"|[-?.]|#?n/?a|nan|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]", re.IGNORECASE)
+_YEAR = re.compile(r"(19|20)\d\d")
+
+
+@dataclasses.dataclass
+class Row:
+    """One record: the number of its first line, its text, and its cells."""
+
+    line: int
+    text: str
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        """The cells, without the empty ones that spreadsheets leave at the end."""
+        return self.cells[: max((i + 1 for i, cell in enumerate(self.cells) if cell), default=0)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
-    """The cells of one line, and that line's number in the file."""
+class Sheet:
+    """Rows that are all of one width, and what had to be left out to get them."""
 
-    line: int
-    cells: list[str]
+    header: list[str] | None
+    rows: list[Row]
+    delimiter: str
+    notes: list[str]
 
 
-def read(path: Path, is_value: Callable[[str], object]) -> tuple[list[str] | None, list[Row]]:
-    """Returns the names in the header, if there is one, and rows that are all of one width.
+def read(path: Path, is_value: IsValue, header: bool | None = None) -> Sheet:
+    """Passes over blank lines, comments, rules, titles, row labels and repeats of the header.
 
-    `is_value` tells a cell of data from a name. Only these lines are passed over: blank ones,
-    comments, rules, titles above the table, and repeats of the header.
+    Args:
+        path: The file.
+        is_value: Tells a cell of data from a name.
+        header: Whether a first row with values in it is the header. None works that out.
     """
     lines = [(number, text) for number, text in files.lines(path) if not _RULE.fullmatch(text)]
-    comments = {number: text for number, text in lines if _is_comment(text, is_value)}
-    lines = [(number, text) for number, text in lines if number not in comments]
-    sample = [text for _, text in lines[:: len(lines) // 100 + 1]]
-    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample, delimiter, is_value))
-    rows = [Row(number, cells) for number, text in lines if (cells := split(text, delimiter))]
+    sample = [text for _, text in lines if not text.startswith(("# ", "//"))]
+    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample[:200], delimiter, is_value))
+    rows = [row for row in _records(path, lines, delimiter) if any(row.cells)]
 
-    widths = collections.Counter(len(row.cells) for row in rows if any(map(is_value, row.cells)))
-    if not widths:
+    data = [row for row in rows if any(map(is_value, row.cells))]
+    if not data:
         raise files.fault(path, "there are no rows of data in it; name another file.")
-    width = max(widths, key=lambda width: (widths[width], width))
-    claim = _take_counts(rows, width, is_value)
-    header, rows = _take_header(path, rows, width, delimiter, is_value)
-    if header is None and rows[0].line - 1 in comments:  # As `numpy.savetxt` writes its header.
-        names = split(comments[rows[0].line - 1].lstrip("#/ "), delimiter)
-        if len(names) == width > 1 and not any(map(is_value, names)):
-            header = names
+    data = [row for row in data if not _COMMENT.match(row.text)] or data
+    usual = max(statistics.multimode(len(row.cells) for row in data))
+    width = max(len(row.filled) for row in data if len(row.cells) == usual)
+    labelled = not any(is_value(row.cells[0]) for row in data)
+    comments = {row.line: row for row in rows if _is_comment(row, usual, labelled, is_value)}
+    rows = [row for row in rows if row.line not in comments]
 
-    rows = [row for row in rows if row.cells != header]
-    width = len(header) if header else width
-    if not rows:
+    claim = _take_counts(rows, width, is_value)
+    names, rows = _take_header(path, rows, width, delimiter, is_value, header)
+    if names is None and rows and (above := comments.get(rows[0].line - 1)):
+        names = split(above.text.lstrip("#/ "), delimiter)  # As `numpy.savetxt` writes its header.
+        names = names if len(names) == width > 1 and not any(map(is_value, names)) else None
+    if not (rows := [row for row in rows if row.filled != names]):
         raise files.fault(path, "there is a header but no rows of data; name another file.")
+    width = max(width, len(names or ()))
     for row in rows:
-        if len(row.cells) != width:
-            raise files.fault(
-                path,
-                f"expected {width} values and found {len(row.cells)} in "
-                f"{files.quote(delimiter.join(row.cells))}; "
-                "mend the line, or start it with # to leave it out.",
-                row.line,
-            )
+        if not len(row.filled) <= width <= len(row.cells):
+            found = f"found {len(row.filled)} in {files.quote(row.text)}"
+            cause = f"expected {width} values and {found}; mend the line, or remove it."
+            raise files.fault(path, cause, row.line)
     if claim and int(claim.cells[0]) != len(rows):
         cause = f"the header claims {int(claim.cells[0]):,} rows and the file has {len(rows):,}"
         raise files.fault(path, f"{cause}; fetch it again, or correct the count.", claim.line)
-    return _drop_row_numbers(header, rows)
 
-
-def _is_comment(text: str, is_value: Callable[[str], object]) -> bool:
-    # A spreadsheet's #N/A and a colour's #ff8000 start rows of data.
-    start = re.match(r"\s*((#|//)[^\s,;|]*)", text)
-    return bool(start and not is_value(start[1]) and not _MISSING.fullmatch(start[1]))
+    notes = []
+    if count := sum(line > rows[0].line for line in comments):
+        notes.append(f"{count:,} commented out")
+    # Row labels, as pandas and R write them, have no name. Nor has the margin of a Markdown table.
+    start = 0
+    while start < width - 1 and (
+        re.fullmatch(r"|Unnamed: \d+", names[start]) if names else not _column(rows, start)
+    ):
+        notes += ["row labels left out"] if _column(rows, start) else []
+        start += 1
+    for row in rows:
+        row.cells = row.cells[start:width]
+    return Sheet(names and (names + [""] * width)[start:width], rows, delimiter, notes)
 
 
 def split(text: str, delimiter: str) -> list[str]:
-    """Returns a line's cells, without the empty ones that spreadsheets leave at its end."""
-    if delimiter == " ":
-        text = text.replace("\t", " ").strip()
+    """Returns the cells of one line, without the empty ones at its end."""
+    return Row(0, text, list(map(str.strip, next(_reader([text], delimiter))))).filled
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+    lines = (line.replace("\t", " ").strip() if delimiter == " " else line for line in lines)
+    ended = (line + "\n" for line in lines)
+    return csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _records(path: Path, lines: list[tuple[int, str]], delimiter: str) -> Iterator[Row]:
+    texts = [text for _, text in lines]
+    reader, start = _reader(texts, delimiter), 0
     try:
-        cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:  # A cell of over 128 kB: the wrong delimiter for a very wide table.
-        cells = [text]
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+        for cells in reader:
+            if reader.line_num > start + 1:  # A stray quote would swallow the rows below it.
+                next(_reader(texts[start : reader.line_num], delimiter, strict=True))
+            yield Row(*lines[start], [cell.strip().replace("\n", " ") for cell in cells])
+            start = reader.line_num
+    except csv.Error:
+        cause = "a cell that starts here does not end; close its quote, or remove it."
+        raise files.fault(path, cause, lines[start][0]) from None
 
 
-def _fit(sample: list[str], delimiter: str, is_value: Callable[[str], object]) -> float:
+def _fit(sample: list[str], delimiter: str, is_value: IsValue) -> float:
     """Returns how much of the text becomes values when it is cut at `delimiter`."""
-    rows = [split(text, delimiter) for text in sample]
+    try:
+        rows = [[cell.strip() for cell in cells] for cells in _reader(sample, delimiter)]
+    except csv.Error:  # A cell of over 128 kB: the wrong delimiter for a very wide table.
+        return -1
     shares = [
         sum(bool(is_value(cell) or _MISSING.fullmatch(cell)) for cell in cells) / len(cells)
         for cells in rows
@@ -100,68 +141,89 @@ def _fit(sample: list[str], delimiter: str, is_value: Callable[[str], object]) -
     return sum(shares) if 3 * len(shares) >= len(rows) else 0
 
 
-def _take_counts(rows: list[Row], width: int, is_value: Callable[[str], object]) -> Row | None:
+def _column(rows: list[Row], index: int) -> list[str]:
+    return [cell for row in rows for cell in row.cells[index : index + 1] if cell]
+
+
+def _is_comment(row: Row, width: int, labelled: bool, is_value: IsValue) -> bool:
+    """A spreadsheet's #N/A, a colour's #ff8000 and a name such as #1 start rows of data."""
+    if not _COMMENT.match(row.text) or is_value(row.cells[0]) or _MISSING.fullmatch(row.cells[0]):
+        return False
+    return not (labelled and len(row.cells) == width and any(map(is_value, row.cells)))
+
+
+def _take_counts(rows: list[Row], width: int, is_value: IsValue) -> Row | None:
     """Removes and returns the `rows,features` with which scikit-learn's files begin."""
     for index, (row, below) in enumerate(itertools.pairwise(rows)):
-        if not any(map(is_value, row.cells)):
+        if not any(map(is_value, cells := row.filled)):
             continue
-        names = row.cells[2:] or below.cells
-        counts = row.cells[0].isdecimal() and row.cells[1:2] == [str(width - 1)]
+        names = cells[2:] or below.filled
+        counts = cells[0].isdecimal() and cells[1:2] == [str(width - 1)]
         # Without names after them, two small numbers are a row of data.
-        if counts and len(row.cells) != width == len(names) and not any(map(is_value, names)):
-            rows[index : index + 1] = [Row(row.line, names)] if row.cells[2:] else []
+        if counts and len(cells) != width == len(names) and not any(map(is_value, names)):
+            rows[index : index + 1] = [Row(row.line, row.text, names)] if cells[2:] else []
             return row
         break
     return None
 
 
 def _take_header(
-    path: Path, rows: list[Row], width: int, delimiter: str, is_value: Callable[[str], object]
+    path: Path, rows: list[Row], width: int, delimiter: str, is_value: IsValue, given: bool | None
 ) -> tuple[list[str] | None, list[Row]]:
     """Finds where the titles end. A faulty first row must not pass for a title or a header."""
     for index, row in enumerate(rows):
-        values = sum(bool(is_value(cell)) for cell in row.cells)
-        missing = sum(bool(_MISSING.fullmatch(cell)) for cell in row.cells)
-        if len(row.cells) == width and not values and missing < width:
-            return row.cells, rows[index + 1 :]
-        if len(row.cells) == width or (values and 2 * (values + missing) > len(row.cells)):
-            if _is_default_header(row, rows[index + 1 :]):
-                return row.cells, rows[index + 1 :]
+        cells, rest = row.filled, rows[index + 1 :]
+        values = sum(bool(is_value(cell)) for cell in cells)
+        missing = sum(bool(_MISSING.fullmatch(cell)) for cell in cells)
+        fits = width <= len(cells) <= max([width, *(len(below.cells) for below in rest[:1])])
+        if fits and not values and missing < len(cells):
+            return cells, rest
+        if fits or (values and 2 * (values + missing) > len(cells)):
+            if _has_numbers_for_names(path, row, rest, is_value) if given is None else given:
+                return cells, rest
             if index == 0 or delimiter == " ":
                 return None, rows[index:]
             above = rows[index - 1]
             # One cell is a title, unless it could head one column of numbers such as 1,5.
-            one_column = delimiter == "," and re.fullmatch(r"-?\d+,\d+", ",".join(row.cells))
-            if len(above.cells) == 1 and not one_column:
+            one_column = delimiter == "," and re.fullmatch(r"-?\d+,\d+", row.text)
+            if len(above.filled) == 1 and not one_column:
                 return None, rows[index:]
-            if 1 < len(above.cells) == width - 1 and _numbered(rows[index:]):  # As R writes it.
+            if 1 < len(above.cells) == width - 1 and _has_r_labels(rows[index:]):
                 return ["", *above.cells], rows[index:]
+            if len(above.cells) >= width > len(above.filled):  # The last column has no name.
+                titled = any(map(is_value, above.cells))
+                return (None, rows[index - 1 :]) if titled else (above.filled, rows[index:])
             raise files.fault(
                 path,
-                f"this header is {len(above.cells)} wide and line {row.line} has "
-                f"{len(row.cells)} values; mend one of them, or start a title with #.",
+                f"this header is {len(above.filled)} wide and line {row.line} has "
+                f"{len(cells)} values; mend one of them, or start a title with #.",
                 above.line,
             )
     return None, rows
 
 
-def _is_default_header(row: Row, rest: list[Row]) -> bool:
-    """Whether `row` is the 0,1,2 that pandas writes above an array of floats."""
-    # A mere 0,1 is as likely to be the first point of a curve.
-    counting = len(row.cells) > 2 and row.cells == list(map(str, range(len(row.cells))))
-    return counting and bool(rest) and not any(c.isdecimal() for r in rest for c in r.cells)
+def _has_numbers_for_names(path: Path, row: Row, rest: list[Row], is_value: IsValue) -> bool:
+    """Whether `row` is a header of years, or the 0,1,2 that pandas writes above an array."""
+    numbers = {i: cell for i, cell in enumerate(row.cells) if is_value(cell)}
+    if not (numbers and rest and all(map(str.isdecimal, numbers.values()))):
+        return False
+    below = [cell for index in numbers for cell in _column(rest, index)]
+    if list(numbers.values()) == list(map(str, range(len(numbers)))):
+        # A mere 0,1 is as likely to be the first point of a curve.
+        above_floats = len(numbers) > 2 and not any(map(str.isdecimal, below))
+        return above_floats or (not row.cells[0] and bool(_column(rest, 0)))
+    if not all(map(_YEAR.fullmatch, numbers.values())) or all(map(_YEAR.fullmatch, below)):
+        return False
+    gaps = {int(b) - int(a) for a, b in itertools.pairwise(numbers.values())}
+    in_order = gaps in ({1}, {-1}) or (len(numbers) > 2 and len(gaps) == 1 and 0 not in gaps)
+    pairs = zip(row.cells, rest[0].cells, strict=False)
+    if in_order or any(is_value(cell) and not is_value(name) for name, cell in pairs):
+        return True
+    cause = f"{files.quote(row.text)} could be a header or a row; pass --header yes or --header no."
+    raise files.fault(path, cause, row.line)
 
 
-def _numbered(rows: list[Row]) -> bool:
-    first = [row.cells[0] for row in rows]
-    return any(first == [str(start + i) for i in range(len(rows))] for start in (0, 1))
-
-
-def _drop_row_numbers(
-    header: list[str] | None, rows: list[Row]
-) -> tuple[list[str] | None, list[Row]]:
-    """Removes a first column without a name that is empty, or counts rows as pandas and R do."""
-    unnamed = header is None or not header[0]
-    if unnamed and (not any(row.cells[0] for row in rows) or (header and _numbered(rows))):
-        return header and header[1:], [Row(row.line, row.cells[1:]) for row in rows]
-    return header, rows
+def _has_r_labels(rows: list[Row]) -> bool:
+    """Whether the rows start with the labels for which R leaves no room in the header."""
+    counting = (list(map(str, range(start, start + len(rows)))) for start in (0, 1))
+    return _column(rows, 0) in counting or all(row.text.startswith('"') for row in rows)

@@ -2,23 +2,20 @@
 
 import gzip
 import hashlib
-import http
-import http.client
 import os
 import shutil
-import urllib.error
-import urllib.request
+import sys
 import zipfile
 import zlib
 from pathlib import Path
 
 import filelock
-import rich.console
-import rich.progress
+import pooch
+import requests
 
-from trainers.datasets.homes import HOMES, Home
+from trainers.datasets.registry import REGISTRY, Download
 
-_TIMEOUT_SECS = 60
+_REMEDY = "try again, or fetch the data yourself and pass --data."
 
 
 def cache() -> Path:
@@ -28,21 +25,17 @@ def cache() -> Path:
 
 
 def fetch(name: str) -> Path:
-    """Returns the path that the reader of data set `name` takes, downloading it if need be.
-
-    Files gather in a folder aside, which one rename publishes when all have passed their
-    checksums. A transfer that was cut goes on where it stopped.
-    """
-    if name not in HOMES:
-        raise ValueError(f"There is no download named {name!r}; use one of {', '.join(HOMES)}.")
-    home, folder = HOMES[name], cache() / name
-    if not _complete(folder, home):
-        staging = folder.with_name(f".{name}.partial")
+    """Returns the path that the reader of data set `name` takes, downloading it if need be."""
+    if name not in REGISTRY:
+        raise ValueError(f"There is no download named {name!r}; use one of {', '.join(REGISTRY)}.")
+    wanted, folder = REGISTRY[name], cache() / name
+    paths = [folder / Path(file).name for file in wanted.members or wanted.sha256]
+    if not all(map(Path.is_file, paths)):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with _lock(folder.with_name(f".{name}.lock")):
-                if not _complete(folder, home):  # Unless the process we waited for has done it.
-                    _download(home, staging, folder)
+                if not all(map(Path.is_file, paths)):  # Unless the process we waited for did it.
+                    _download(wanted, folder, {path.name for path in paths})
         except OSError as error:
             if error.errno is None:  # It is ours, and has its remedy.
                 raise
@@ -50,15 +43,7 @@ def fetch(name: str) -> Path:
                 f"Cannot write to {folder.parent} ({error.strerror}); "
                 "make room, or set XDG_CACHE_HOME to another folder."
             ) from error
-    return folder / home.entry
-
-
-def _names(home: Home) -> list[str]:
-    return [Path(name).name for name in home.members or home.sha256]
-
-
-def _complete(folder: Path, home: Home) -> bool:
-    return all((folder / name).is_file() for name in _names(home))
+    return folder / wanted.entry
 
 
 def _lock(path: Path) -> filelock.AcquireReturnProxy:
@@ -66,98 +51,44 @@ def _lock(path: Path) -> filelock.AcquireReturnProxy:
     try:
         return lock.acquire(blocking=False)
     except filelock.Timeout:
-        rich.console.Console(stderr=True).print("Waiting for another process's download.")
+        print("Waiting for another process's download.", file=sys.stderr)
         return lock.acquire()
 
 
-def _download(home: Home, staging: Path, folder: Path) -> None:
+def _download(wanted: Download, folder: Path, names: set[str]) -> None:
+    """Gathers the files in a folder aside, and renames it once all have passed their checksums."""
+    staging = folder.with_name(f".{folder.name}.partial")
     if folder.exists() and not staging.exists():  # Someone removed a file: keep the others.
         folder.rename(staging)
-    staging.mkdir(exist_ok=True)
-    for name, sha256 in home.sha256.items():
-        url, path = home.url + name, staging / name
-        if path.exists() and _checksum(path) == sha256:
-            continue
-        _transfer(url, path)
-        if _checksum(path) != sha256:
-            path.unlink()
-            raise OSError(
-                f"{url} failed its checksum and was discarded; "
-                "try again, or fetch the data yourself and pass --data."
-            )
-    if home.members:
-        for name in home.sha256:
-            _unpack(staging / name, home.members)
-    for name in _names(home):
-        with (staging / name).open("r+b") as file:
-            os.fsync(file.fileno())
+    for name, sha256 in wanted.sha256.items():
+        if _checksum(staging / name) != sha256:
+            _retrieve(wanted.url + name, staging / name, sha256)
+        for member in wanted.members:
+            with zipfile.ZipFile(staging / name) as archive:
+                Path(archive.extract(member, staging)).replace(staging / Path(member).name)
+    for path in list(staging.iterdir()):
+        if path.name not in names:  # An archive, or what a killed transfer left.
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     shutil.rmtree(folder, ignore_errors=True)
     staging.rename(folder)
+
+
+def _retrieve(url: str, path: Path, sha256: str) -> None:
+    path.unlink(missing_ok=True)
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        # pooch would check the compressed bytes, and ours are checksums of the content.
+        pooch.retrieve(url, None, path.name, path.parent, progressbar=True)
+    except requests.RequestException as error:
+        raise OSError(f"Cannot download {url} ({error}); {_REMEDY}") from error
+    if _checksum(path) != sha256:
+        path.unlink()
+        raise OSError(f"{url} failed its checksum and was discarded; {_REMEDY}")
 
 
 def _checksum(path: Path) -> str | None:
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    except (EOFError, gzip.BadGzipFile, zlib.error):
+    except (EOFError, FileNotFoundError, gzip.BadGzipFile, zlib.error):
         return None
-
-
-def _transfer(url: str, path: Path) -> None:
-    """Appends what `path` lacks, or starts over if the server sends only whole files."""
-    held = path.stat().st_size if path.exists() else 0
-    request = urllib.request.Request(url, headers={"Range": f"bytes={held}-"} if held else {})
-    try:
-        response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECS)
-    except urllib.error.HTTPError as error:
-        error.close()
-        if held and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            path.unlink()  # What is here is whole, but wrong.
-            return _transfer(url, path)
-        raise _failure(url, error) from error
-    except (OSError, http.client.HTTPException) as error:
-        raise _failure(url, getattr(error, "reason", error)) from error
-
-    if response.status != http.HTTPStatus.PARTIAL_CONTENT:
-        held = 0
-    total = None if response.length is None else held + response.length
-    with response, path.open("ab" if held else "wb") as file, _progress() as progress:
-        task = progress.add_task(path.name, total=total, completed=held)
-        while True:
-            try:
-                chunk = response.read1(1 << 20)
-            except (OSError, http.client.HTTPException) as error:
-                raise _failure(url, error) from error
-            if not chunk:
-                break
-            progress.advance(task, file.write(chunk))
-        if total not in (None, file.tell()):
-            raise _failure(url, f"the transfer was cut at {file.tell():,} of {total:,} bytes")
-
-
-def _failure(url: str, cause: object) -> OSError:
-    cause = " ".join(str(cause).split())
-    return OSError(
-        f"Cannot download {url} ({cause}); try again, or fetch the data yourself and pass --data."
-    )
-
-
-def _progress() -> rich.progress.Progress:
-    return rich.progress.Progress(
-        "{task.description}",
-        rich.progress.BarColumn(),
-        rich.progress.DownloadColumn(),
-        rich.progress.TransferSpeedColumn(),
-        rich.progress.TimeRemainingColumn(),
-        console=rich.console.Console(stderr=True),
-        redirect_stdout=False,
-    )
-
-
-def _unpack(path: Path, members: tuple[str, ...]) -> None:
-    with zipfile.ZipFile(path) as archive:
-        for member in members:
-            target = path.with_name(Path(member).name)
-            with archive.open(member) as source, target.open("wb") as file:
-                shutil.copyfileobj(source, file)
-    path.unlink()

@@ -1,19 +1,19 @@
 """Finds, decompresses and decodes files, so that the format modules see only clean lines."""
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
-import logging
 import lzma
+import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-_log = logging.getLogger(__name__)
+import charset_normalizer
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -21,6 +21,8 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\xfd7zXZ\x00": lzma.open,
 }
 _COMPRESSED = (".gz", ".bz2", ".xz")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_START = 1 << 24
 
 
 def fault(path: Path, cause: str, line: int | None = None) -> ValueError:
@@ -61,37 +63,31 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yields the number and the text of each line that is not blank, without its line end."""
     with open_bytes(path) as stream:
-        buffered = io.BufferedReader(stream)  # type: ignore[type-var]
-        encoding = _encoding(buffered.peek(4))
-        warned = False
+        # Word vectors come in gigabytes, so the encoding is told from the start of the file.
+        buffered = io.BufferedReader(stream, _START)  # type: ignore[type-var]
+        start = buffered.peek()
+        start = start if len(start) < _START else start.rpartition(b"\n")[0]
+        matches = charset_normalizer.from_bytes(start, threshold=math.inf, cp_isolation=_ENCODINGS)
+        # They are ranked by how much they look like prose, which says little of a table.
+        match = max(matches, key=lambda m: m.encoding == "utf_8" and 0 not in start, default=None)
         try:
-            with io.TextIOWrapper(buffered, encoding, errors="surrogateescape") as text:
+            with io.TextIOWrapper(buffered, match.encoding if match else "utf_8") as text:
                 for number, line in enumerate(text, 1):
                     if "\0" in line:
-                        raise fault(path, "this is binary data; name a text file.", number)
-                    if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                        line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
-                        if not warned:
-                            _log.warning("%s:%d: not UTF-8, so read as Windows-1252.", path, number)
-                            warned = True
+                        cause = "this is binary data, or not whole UTF-16; name a text file."
+                        raise fault(path, cause, number)
                     # Files that were joined have byte-order marks inside, and DOS ends with Ctrl-Z.
                     line = line.strip("\ufeff\x1a\n")
                     if line and not line.isspace():
-                        yield number, line
+                        yield number, compose(line)
         except UnicodeError:
-            raise fault(path, f"this is not whole {encoding} text; save it as UTF-8.") from None
+            cause = "this is not whole UTF-16, UTF-8 or Windows-1252 text; save it as UTF-8."
+            raise fault(path, cause) from None
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "UTF-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "UTF-16"
-    if re.match(rb"[^\0]\0[^\0]\0", start):
-        return "UTF-16LE"
-    if re.match(rb"\0[^\0]\0[^\0]", start):
-        return "UTF-16BE"
-    return "UTF-8"
+def compose(text: str) -> str:
+    """Joins letters and their accents, which macOS keeps apart, so that equal text is equal."""
+    return unicodedata.normalize("NFC", text)
 
 
 def find(folder: Path, pattern: str, example: str, prefer: Sequence[str] = ()) -> Path:

@@ -1,8 +1,10 @@
 """Tables of numbers: CSV and its relatives, as people and spreadsheets write them."""
 
 import dataclasses
+import itertools
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,42 +40,98 @@ class Table:
 
         Indices count from 0, or back from -1, and may be strings, as a command line gives them.
         """
-        if isinstance(key, str):
-            found = [i for i, name in enumerate(self.columns) if name == key] or [
-                i for i, name in enumerate(self.columns) if _fold(name) == _fold(key)
-            ]
-            if len(found) == 1:
-                return found[0]
-            if found:
-                raise ValueError(
-                    f"Columns {found} of {self.source} are all named {key!r}; give an index."
-                )
-        count = len(self.columns)
-        if re.fullmatch(r"-?\d+", str(key)) and -count <= int(key) < count:
-            return int(key) % count
-        names = f"one of {', '.join(self.columns)}, or " if self.has_header else ""
-        raise ValueError(
-            f"There is no column {key!r} in {self.source}; "
-            f"use {names}an index from 0 to {count - 1}."
-        )
+        return _position(key, self.columns, self.has_header, self.source)
 
 
-def read(path: Path) -> Table:
-    """Reads a table of numbers. Columns with no digit in them are left out, as `source` says."""
-    path = Path(path)
-    header, rows = delimited.read(path, is_number)
-    if any(_TOTAL.fullmatch(cell) for cell in rows[-1].cells):
-        cause = "this is a row of totals; remove it, or start it with # to leave it out."
-        raise files.fault(path, cause, rows[-1].line)
-    names = [name or str(i) for i, name in enumerate(header or [""] * len(rows[0].cells))]
-    kept = [i for i in range(len(names)) if any(re.search(r"\d", row.cells[i]) for row in rows)]
-    rows = [delimited.Row(row.line, [row.cells[i] for i in kept]) for row in rows]
-    columns = tuple(names[i] for i in kept)
+class Cells:
+    """A table as text, so that only the columns that are wanted need be numbers.
 
-    details = f"{len(rows):,} rows, {len(columns)} columns"
-    if text := [name for i, name in enumerate(names) if i not in kept]:
-        details += f"; left out for having no numbers: {', '.join(map(repr, text))}"
-    return Table(columns, _values(path, rows, columns), header is not None, f"{path} ({details})")
+    Attributes:
+        columns: The names.
+        numeric: The positions of the columns that have a number, or an amount such as $5.
+    """
+
+    def __init__(self, path: Path, header: bool | None = None) -> None:
+        self._path = Path(path)
+        self._sheet = sheet = delimited.read(self._path, is_number, header)
+        if any(_TOTAL.fullmatch(cell) for cell in sheet.rows[-1].cells):
+            raise files.fault(path, "this is a row of totals; remove it.", sheet.rows[-1].line)
+        self.has_header = sheet.header is not None
+        names = sheet.header or [""] * len(sheet.rows[0].cells)
+        self.columns = tuple(name or str(index) for index, name in enumerate(names))
+        self.numeric = [
+            index
+            for index in range(len(names))
+            if any(is_number(row.cells[index].strip("$€£¥% \u00a0")) for row in sheet.rows)
+        ]
+
+    def column(self, key: str | int) -> int:
+        """As `Table.column`, among all of the file's columns."""
+        return _position(key, self.columns, self.has_header, str(self._path))
+
+    def table(self, columns: Sequence[int], decimal: str | None = None) -> Table:
+        """Converts those columns, by the one decimal mark that they use."""
+        if decimal not in (None, *_NUMBER):
+            raise ValueError(f"--decimal is {decimal!r}; give '.' or ','.")
+        rows, mark = self._sheet.rows, decimal or self._decimal_mark(columns)
+        values = np.array([[self._value(row, i, mark) for i in columns] for row in rows])
+        notes = [f"{len(rows):,} rows, {len(columns)} columns", *self._sheet.notes]
+        others = [index for index in range(len(self.columns)) if index not in columns]
+        for why, numeric in ("left out for having no numbers", False), ("dropped", True):
+            if names := [repr(self.columns[i]) for i in others if (i in self.numeric) == numeric]:
+                notes.append(f"{why}: {', '.join(names)}")
+        source = f"{self._path} ({'; '.join(notes)})"
+        return Table(tuple(self.columns[i] for i in columns), values, self.has_header, source)
+
+    def _value(self, row: delimited.Row, column: int, mark: str) -> float:
+        if _NUMBER[mark].fullmatch(cell := row.cells[column]):
+            if not math.isinf(value := float(cell.translate(_TO_PYTHON[mark]))):
+                return value
+            cause = "which is too large for float64; scale the column"
+        elif is_number(cell):
+            cause = f"but other cells have {mark!r} as their decimal mark; use one mark"
+        else:
+            cause = "which is not a number; put one there, remove the row, or --drop the column"
+        found = files.quote(cell) if cell else "an empty cell"
+        cause = f"column {self.columns[column]!r} has {found}, {cause}."
+        raise files.fault(self._path, cause, row.line)
+
+    def _decimal_mark(self, columns: Sequence[int]) -> str:
+        """Returns the mark of the first cell that can be read in one way only."""
+        rows, doubts = self._sheet.rows, []
+        for row, column in itertools.product(rows, columns):
+            marks = [mark for mark in _NUMBER if _NUMBER[mark].fullmatch(row.cells[column])]
+            if len(marks) == 1:
+                return marks[0]
+            if marks and re.search("[.,]", row.cells[column]):
+                doubts.append((row.line, column, row.cells[column]))
+        whole = {i for i in columns if any(row.cells[i].isdecimal() for row in rows)}
+        for line, column, cell in doubts:
+            # Programs put commas or spaces between cells, and they write no 1.250 next to a 900.
+            by_program = self._sheet.delimiter in ", " and not (column in whole and cell[-1] == "0")
+            if "," in cell or not by_program:
+                readings = f"{re.sub('[.,]', '', cell)} or {cell.replace(',', '.')}"
+                cause = f"{cell!r} could be {readings}; pass --decimal '.' or --decimal ','."
+                raise files.fault(self._path, cause, line)
+        return "."
+
+
+def read(
+    path: Path, *, drop: Sequence[str] = (), decimal: str | None = None, header: bool | None = None
+) -> Table:
+    """Reads a table of numbers. Columns with no number in them are left out, as `source` says.
+
+    Args:
+        path: The file.
+        drop: Other columns to leave out, by name or index.
+        decimal: "." or ",", for a file in which no cell tells which is the decimal mark.
+        header: Whether the first row is the header, for one that could be either.
+    """
+    cells = Cells(path, header)
+    dropped = set(map(cells.column, drop))
+    if not (kept := [index for index in cells.numeric if index not in dropped]):
+        raise files.fault(path, "no column of numbers is left; --drop fewer.")
+    return cells.table(kept, decimal)
 
 
 def is_number(cell: str) -> bool:
@@ -81,44 +139,23 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
 
 
-def _values(path: Path, rows: list[delimited.Row], columns: tuple[str, ...]) -> np.ndarray:
-    """Converts every cell, by the one decimal mark that the file uses."""
-    mark = _decimal_mark(path, rows)
-    values = np.empty((len(rows), len(columns)))
-    for index, row in enumerate(rows):
-        for column, cell in enumerate(row.cells):
-            if not _NUMBER[mark].fullmatch(cell):
-                if is_number(cell):
-                    cause = f"but other cells have {mark!r} as their decimal mark; use one mark"
-                else:
-                    cause = "which is not a number; put one there, or remove the row or the column"
-            elif math.isinf(value := float(cell.translate(_TO_PYTHON[mark]))):
-                cause = "which is too large for float64; scale the column"
-            else:
-                values[index, column] = value
-                continue
-            found = files.quote(cell) if cell else "an empty cell"
-            raise files.fault(path, f"column {columns[column]!r} has {found}, {cause}.", row.line)
-    return values
-
-
-def _decimal_mark(path: Path, rows: list[delimited.Row]) -> str:
-    """Returns the mark of the first cell that can be read in one way only."""
-    doubt = None
-    for row in rows:
-        for cell in row.cells:
-            marks = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
-            if len(marks) == 1:
-                return marks[0]
-            if marks and "," in cell:
-                doubt = doubt or (row.line, cell)
-    if doubt:
-        line, cell = doubt
-        whole, fraction = cell.replace(",", ""), cell.replace(",", ".")
-        cause = f"{cell!r} could be {whole} or {fraction}; write the numbers in one of those ways."
-        raise files.fault(path, cause, line)
-    return "."
+def _position(key: str | int, columns: Sequence[str], has_header: bool, source: str) -> int:
+    if isinstance(key, str):
+        found = [i for i, name in enumerate(columns) if name == key] or [
+            i for i, name in enumerate(columns) if _fold(name) == _fold(key)
+        ]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise ValueError(f"Columns {found} of {source} are all named {key!r}; give an index.")
+    count = len(columns)
+    if re.fullmatch(r"-?\d+", str(key)) and -count <= int(key) < count:
+        return int(key) % count
+    names = f"one of {', '.join(columns)}, or " if has_header else ""
+    raise ValueError(
+        f"There is no column {key!r} in {source}; use {names}an index from 0 to {count - 1}."
+    )
 
 
 def _fold(name: str) -> str:
-    return re.sub(r"[\s_]", "", name.casefold())
+    return re.sub(r"[\s_]", "", files.compose(name).casefold())

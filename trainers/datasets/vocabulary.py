@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from trainers.datasets.files import compose
+
 UNKNOWN = "<unk>"
 
 
@@ -29,13 +31,16 @@ class Vocabulary:
         return len(self.words)
 
     def __contains__(self, word: str) -> bool:
-        return word in self._ids or word.lower() in self._ids
+        return self._find(word) is not None
 
     def __getitem__(self, word: str) -> int:
         """Returns the id of the word, or else of its lower-case form, or else of `<unk>`."""
+        return self._ids[self._find(word) or UNKNOWN]
+
+    def _find(self, word: str) -> str | None:
         if word in self._ids:
-            return self._ids[word]
-        return self._ids.get(word.lower(), self._ids[UNKNOWN])
+            return word
+        return next((w for w in (compose(word), compose(word.lower())) if w in self._ids), None)
 
     def encode(self, words: Iterable[str]) -> np.ndarray:
         """Returns the id of each word, as int32."""

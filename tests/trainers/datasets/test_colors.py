@@ -58,3 +58,9 @@ def test_real_files_lose_no_colour(real_data):
     assert (len(data.train_names), len(data.test_names)) == (1166, 100)
     named = everything(colors.load(real_data / "xkcd" / "rgb.txt"))
     assert (len(named), named["purple"]) == (949, [0x7E, 0x1E, 0x9C])
+
+
+def test_a_name_is_the_same_however_its_accents_are_stored(write):
+    data = colors.load(write("Cafe\u0301,1,2,3\n#1 fan,4,5,6\nred,9,0,0\n"))
+    assert set(everything(data)) == {colors.normalize("CAFE\u0301"), "#1 fan", "red"}
+    assert colors.normalize("CAFE\u0301") == "caf\u00e9"

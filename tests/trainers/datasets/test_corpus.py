@@ -42,7 +42,7 @@ def test_a_vocabulary_survives_json():
     built = Vocabulary.build(["c", "b", "é", "b", "<unk>"], special=["<pad>"])
     restored = Vocabulary(json.loads(json.dumps(built.words)))
     assert restored.words == ("<pad>", "<unk>", "b", "c", "é")
-    assert restored.encode(["é", "C", "never"]).tolist() == [4, 3, 1]
+    assert restored.encode(["é", "C", "never", "E\u0301"]).tolist() == [4, 3, 1, 4]
 
 
 def test_a_vocabulary_refuses_repeats_and_needs_an_unknown_word(refusal):

@@ -3,8 +3,11 @@ import gzip
 import lzma
 import subprocess
 import sys
+import unicodedata
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from trainers.datasets import files
 
@@ -19,6 +22,8 @@ FORMS = {
     "xz": lzma.compress(TEXT.encode()),
     "gzip of utf-16": gzip.compress(TEXT.encode("utf-16")),
     **{name: TEXT.encode(name) for name in ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"]},
+    "windows-1252": TEXT.encode("cp1252"),
+    "accents apart, as on macOS": unicodedata.normalize("NFD", TEXT).encode(),
 }
 
 
@@ -31,10 +36,16 @@ def test_every_form_gives_the_same_numbered_lines(write, form):
     assert read(write(FORMS[form])) == [(1, "café 1"), (4, "thé 2")]
 
 
-def test_windows_1252_is_read_with_one_warning(write, caplog):
-    path = write(TEXT.encode("cp1252"))
-    assert read(path) == [(1, "café 1"), (4, "thé 2")]
-    assert caplog.messages == [f"{path}:1: not UTF-8, so read as Windows-1252."]
+def test_a_file_longer_than_what_tells_its_encoding_is_read_whole(write, monkeypatch):
+    monkeypatch.setattr(files, "_START", 103)  # Ends inside an é.
+    assert {text for _, text in read(write("thé\n" * 100))} == {"thé"}
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.text("0123456789.,;-#e \tabéß€藍", min_size=1).filter(str.strip))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text):
+    (path := tmp_path_factory.getbasetemp() / "line.txt").write_bytes(text.encode())
+    assert read(path) == [(1, text)]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainers.devices import default_device, gpu_count, image_layout
+    from trainers.engine.replicas import replica_loss
     from trainers.errors import NonFiniteError, ResumeWarning, TrainingError
     from trainers.evaluator import Evaluator
     from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
-    from trainers.replicas import replica_loss
     from trainers.report import Report
     from trainers.seeding import set_seed
     from trainers.trainer import Trainer
@@ -31,15 +31,23 @@ __all__ = [
     "set_seed",
 ]
 
-_MODULES = ("errors", "report", "seeding", "devices", "replicas", "hooks", "evaluator", "trainer")
+_MODULES = {
+    "devices": ("default_device", "gpu_count", "image_layout"),
+    "engine.replicas": ("replica_loss",),
+    "errors": ("NonFiniteError", "ResumeWarning", "TrainingError"),
+    "evaluator": ("Evaluator",),
+    "hooks": ("EarlyStopping", "ProfilerWindow", "ReduceLROnPlateau", "WeightHistograms"),
+    "report": ("Report",),
+    "seeding": ("set_seed",),
+    "trainer": ("Trainer",),
+}
 
 
 def __getattr__(name: str) -> Any:
     # The command lives in this package and must be able to start without TensorFlow.
-    if name in __all__:
-        for module in _MODULES:
-            if found := vars(importlib.import_module(f"{__name__}.{module}")).get(name):
-                return found
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

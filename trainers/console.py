@@ -13,6 +13,7 @@ import rich.table
 
 from trainers.errors import ResumeWarning
 from trainers.folder import RunFolder
+from trainers.sources import Source
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.2
@@ -56,6 +57,13 @@ class Console:
         elif not self._quiet:
             print(message, file=sys.stderr, flush=True)
         self._keep(message)
+
+    def say_resumed(self, step: int, source: Source) -> None:
+        where = f", in epoch {source.epoch + 1}, after batch {source.taken}"
+        if source.between_epochs:
+            where = f", after epoch {source.epoch + 1}"
+        self.say(f"Resumed at step {step}{'' if source.is_empty else where}.")
+        self.write_log()
 
     def warn(self, message: str) -> None:
         self._keep(f"Warning: {message}")

@@ -1,23 +1,26 @@
 """Averages a step's results over a data set."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainers import batches
-from trainers.placement import Placement, place
-from trainers.replicas import batch_size
+from trainers.engine.placement import Placement
+from trainers.engine.replicas import batch_size
+from trainers.engine.step import compile_step
+from trainers.engine.strategies import place
 from trainers.results import as_floats, as_tensors
-from trainers.stepper import compile_step
+from trainers.sources import batches
 
 
 @dataclasses.dataclass(frozen=True)
-class Occasion:
+class EvaluationContext:
     """What a Trainer tells the Evaluators that its `evaluate` calls, however they are wrapped.
 
     Attributes:
@@ -30,9 +33,17 @@ class Occasion:
     number: int = 0
     between_batches: Callable[[], None] = lambda: None
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _context.set(self)
+        try:
+            yield
+        finally:
+            _context.reset(token)
 
-occasion: contextvars.ContextVar[Occasion] = contextvars.ContextVar("occasion")
-_ALONE = Occasion()
+
+_context: contextvars.ContextVar[EvaluationContext] = contextvars.ContextVar("evaluation")
+_ALONE = EvaluationContext()
 
 
 class Evaluator:
@@ -71,17 +82,17 @@ class Evaluator:
         if isinstance(metrics, keras.Metric):
             metrics = [metrics]
         self._step = step
-        self._passes = batches.Passes(data)
+        self._epochs = batches.Epochs(data)
         self._weight = weight
         self._metrics = (
             metrics if isinstance(metrics, Mapping) else {m.name: m for m in metrics or ()}
         )
         self._before = before
-        self._placement = strategy and place(strategy, "graph")
+        self._placement = strategy and place(strategy, "graph", math.inf)
         self._compiled: dict[tuple[str, Placement], Callable] = {}
 
     def __call__(self) -> dict[str, float]:
-        now = occasion.get(_ALONE)
+        now = _context.get(_ALONE)
         placement = self._placement or now.placement
         if (key := (now.mode, placement)) not in self._compiled:
             self._compiled[key] = self._compile(*key)
@@ -107,12 +118,12 @@ class Evaluator:
         return {name: value / total for name, value in sums.items()} | self._read_metrics()
 
     def _open(self, number: int) -> Iterator:
-        if batches.is_function(self._passes.data):
-            data = self._passes.data()
+        if batches.is_function(self._epochs.data):
+            data = self._epochs.data()
             _check_data(data)
-            return batches.Passes(data).open()
-        self._passes.catch_up(number)
-        return self._passes.open()
+            return batches.Epochs(data).open()
+        self._epochs.catch_up(number)
+        return self._epochs.open()
 
     def _compile(self, mode: str, placement: Placement) -> Callable:
         def weighed(batch: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
@@ -122,7 +133,7 @@ class Evaluator:
             return {k: tf.math.multiply_no_nan(v, weight) for k, v in results.items()}, weight
 
         step = compile_step(placement.summed(weighed), mode)
-        data = self._passes.data
+        data = self._epochs.data
         if mode == "eager" or placement.is_remote or not isinstance(data, tf.data.Dataset):
             return step
         # One graph for all of the dataset's shapes.

@@ -9,6 +9,11 @@ from trainers.tf_internals import read_only_inputs
 _WRITE = re.compile(r"Assign|Resource(Apply|SparseApply|Scatter|StridedSliceAssign|CountUp)|Rng")
 
 
+def components(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """A variable's copy on each local replica; just itself if it is not replicated."""
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+
+
 def op_types(graph: tf.Graph) -> set[str]:
     """The types of the ops in a graph and in the functions that it calls."""
     definition = graph.as_graph_def()

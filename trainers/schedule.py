@@ -5,7 +5,7 @@ import math
 import numbers
 import time
 
-from trainers.feed import Feed
+from trainers.sources import Source
 
 SAVE_SECONDS = 600.0
 """The time between saves in a run with no `save_every`."""
@@ -36,8 +36,8 @@ class Cadence:
         return min(gaps, default=math.inf)
 
 
-def is_due(every: int | None, step: int, feed: Feed) -> bool:
-    return feed.between_epochs if every is None else step % every == 0
+def finished_epochs(source: Source) -> int:
+    return source.epoch + source.between_epochs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,28 +53,27 @@ class Target:
         for name, count in vars(self).items():
             _check_count(name, count, lowest=0)
 
-    def is_reached(self, step: int, feed: Feed) -> bool:
+    def is_reached(self, step: int, source: Source) -> bool:
         if self.epochs is None:
             return step >= (self.steps or 0)
-        return feed.finished_epochs >= self.epochs
+        return finished_epochs(source) >= self.epochs
 
-    def is_passed(self, step: int, feed: Feed) -> bool:
+    def is_passed(self, step: int, source: Source) -> bool:
         """Whether an earlier run with a higher target has gone beyond this one."""
         if self.epochs is None:
             return step > (self.steps or 0)
-        return feed.finished_epochs + (not feed.between_epochs) > self.epochs
+        return finished_epochs(source) + (not source.between_epochs) > self.epochs
 
     def steps_left(self, step: int) -> float:
         return math.inf if self.steps is None else self.steps - step
 
-    def last_step(self, step: int, feed: Feed) -> float | None:
+    def last_step(self, step: int, source: Source) -> float | None:
         """The step at which the run will end, if that is known."""
         if self.epochs is None:
             return self.steps
-        left = feed.steps_until(self.epochs)
-        if feed.is_empty or left == math.inf:
+        if source.is_empty or source.length == math.inf:
             raise ValueError(f"epochs is {self.epochs}, but this data never ends; give steps=.")
-        return None if left is None else step + left
+        return source.length and step + (self.epochs - source.epoch) * source.length - source.taken
 
 
 class Clock:
@@ -91,6 +90,9 @@ class Clock:
         self._seconds += seconds
         fitting = int(LOOP_SECONDS * steps / max(seconds, 1e-9))
         self.loop_length = max(1, min(fitting, 8 * self.loop_length))
+
+    def limit_loop(self, length: int) -> None:
+        self.loop_length = min(self.loop_length, length)
 
     def take_rate(self) -> float | None:
         """Steps a second spent in training, since this was last asked."""

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainers.tf_internals import temporary_seed
+
 
 def set_seed(seed: int) -> None:
     """Seeds Python, NumPy, TensorFlow and Keras. Call it before making models and datasets."""
@@ -35,12 +37,11 @@ def seed_host(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def temporary_host_seed(seed: int) -> Iterator[None]:
-    """Seeds those generators inside, and puts them back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    seed_host(seed)
-    try:
+def temporary_seeds(seed: int, host: bool) -> Iterator[None]:
+    """Seeds TensorFlow inside and, if `host`, those two generators. Then it puts all back."""
+    with temporary_seed(seed), contextlib.ExitStack() as stack:
+        if host:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            seed_host(seed)
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import json
 import os
 import platform
@@ -14,7 +15,45 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainers.console import Console
+from trainers.errors import TrainingError
+from trainers.folder import RunFolder
+
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS")
+
+
+class Settings:
+    """What must stay the same for a resume, and the environment, which should for an exact one."""
+
+    def __init__(
+        self, config: Any, mode: str, seed: int, replicas: int, allow_changes: bool
+    ) -> None:
+        self._given: dict[str, Any] = {"config": as_json(config), "mode": mode, "seed": seed}
+        self._replicas = replicas
+        self._allow_changes = allow_changes
+        self._in_effect = False
+
+    def compare(self, record: Mapping[str, Any], folder: RunFolder | None, out: Console) -> None:
+        """Refuses or announces what is not as in a checkpoint's record."""
+        self._in_effect = False
+        if changes := "; ".join(differences(record["settings"], self._given)):
+            if not self._allow_changes:
+                raise TrainingError(
+                    f"The run{f' in {folder}' if folder else ''} has other settings: {changes}. "
+                    "Use another logdir, or go on with allow_changes=True (--allow-changes)."
+                )
+            out.say(f"Continuing with changed settings: {changes}.")
+        if changes := "; ".join(differences(record["environment"], environment(self._replicas))):
+            out.warn(f"The resume may not be bit-exact: {changes}.")
+
+    def take_effect(self, folder: RunFolder | None) -> None:
+        """Records the config, before the first step that runs under it."""
+        if folder and not self._in_effect:
+            folder.record_config(self._given["config"])
+        self._in_effect = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"settings": self._given, "environment": environment(self._replicas)}
 
 
 def as_json(config: Any) -> dict[str, Any]:
@@ -62,6 +101,7 @@ def environment(replicas: int) -> dict[str, Any]:
     }
 
 
+@functools.cache
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
     match = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())

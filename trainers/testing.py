@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from checkpointing.state import Snapshot
+from checkpointing import Snapshot
 from summaries import read_runs
-from trainers.keeper import LEDGER
 from trainers.trainer import Trainer
 
 __all__ = ["assert_resumable"]
@@ -69,11 +68,11 @@ def _finish(make_trainer: Callable[[Path], Trainer], logdir: Path, steps: int) -
     trainer.train(steps=steps)
     if not (logdir / "checkpoints").is_dir():
         raise ValueError("make_trainer must pass its argument to the Trainer, as logdir=.")
-    snapshot = Snapshot(trainer._run.state)
-    skipped = {LEDGER, *snapshot.inventory.logs}  # The curves speak for these.
+    snapshot = Snapshot(trainer._state)
+    skipped = snapshot.inventory.writers  # The curves speak for these.
     objects = {key: repr(value) for key, value in snapshot.documents.items() if key not in skipped}
     tensors = {key: _comparable(np.asarray(value)) for key, value in snapshot.tensors().items()}
-    return {key: value for key, value in (tensors | objects).items() if not key.startswith(LEDGER)}
+    return tensors | objects
 
 
 def _differences(expected: dict[str, Any], found: dict[str, Any]) -> Iterator[str]:

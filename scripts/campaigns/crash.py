@@ -84,7 +84,7 @@ def _report_phases(reports: Connection) -> None:
         setattr(owner, name, reporting)
 
     wrap(CheckpointManager, "restore", "restoring")
-    wrap(Trainer, "_advance", "steps")
+    wrap(Trainer, "_run_steps", "steps")
     wrap(Evaluator, "__call__", "evaluation")
     wrap(Saver, "commit", "saving")
     wrap(Saver, "prune", "pruning")

@@ -12,10 +12,10 @@ from typing import Any
 import tensorflow as tf
 
 from checkpointing import Keep
-from trainers import ordered_sums
-from trainers.replicas import batch_size
+from trainers.engine import ordered_sums
+from trainers.engine.replicas import batch_size
+from trainers.engine.step import compile_step
 from trainers.seeding import set_seed
-from trainers.stepper import compile_step
 
 _NEVER = 10**15
 
@@ -40,7 +40,7 @@ def measure(model: ModuleType, config: Any, mode: str, seconds: float) -> Rates:
     trainer = model.build(
         config, mode=mode, evaluate=None, hooks=(), keep=Keep(), quiet=True, **silent
     )
-    batch = trainer._run.feed.ready()
+    batch = trainer._source.peek()
     rates = Rates(int(batch_size(batch)))
     forward = compile_step(lambda batch: model.forward(trainer.state, batch), mode)
     done = 0

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpointing.inventory import Inventory
-from checkpointing.state import components
+from checkpointing import Inventory
 from trainers.errors import NonFiniteError
+from trainers.graphs import components
 
 
 class FiniteCheck:

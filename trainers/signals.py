@@ -20,18 +20,25 @@ class Abandoned(BaseException):
     """Cuts short work that can be done again after the restart."""
 
 
-class Interrupts:
+class Signals:
     """Takes over SIGINT, SIGTERM and SIGUSR1 for one call of `train`.
 
     Off the main thread, where Python allows no handlers, it does nothing.
+
+    Args:
+        may_abandon: False where cutting work short would leave other processes waiting.
 
     Attributes:
         received: The first signal that came, or 0.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_abandon: bool) -> None:
         self.received = 0
-        self._abandons = False
+        self._may_abandon, self._abandons = may_abandon, False
+
+    def adopt(self, number: int) -> None:
+        """Treats a signal that a peer has got, if any, as this process's own."""
+        self.received = number or self.received
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
@@ -51,8 +58,8 @@ class Interrupts:
     def abandoning(self) -> Iterator[None]:
         """A signal raises `Abandoned` in the code inside."""
         try:
-            self._abandons = True
-            if self.received:
+            self._abandons = self._may_abandon
+            if self._abandons and self.received:
                 raise Abandoned
             yield
         finally:

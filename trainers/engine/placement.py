@@ -1,7 +1,7 @@
-"""Where steps run. This is the single device; `distribution` has the strategies."""
+"""Where steps run. This is the single device; `strategies` has the strategies."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -48,20 +48,9 @@ class Placement:
         """The highest that any peer has of each value. Every peer must call this."""
         return values
 
-    def gather_copies(self, variables: dict[str, tf.Variable]) -> dict[str, Any]:
-        """The peers' copies of these variables, where they differ. Every peer must call this."""
+    def gather_copies(self, state: Mapping[str, Any], written: list) -> dict[str, Any]:
+        """The peers' copies of the `written` variables, where they differ. All must call this."""
         return {}
 
     def assign_copies(self, variables: dict[str, tf.Variable], copies: dict[str, Any]) -> None:
         """Takes this process's share of what `gather_copies` returned."""
-
-
-def place(
-    strategy: tf.distribute.Strategy | None, mode: str, peer_timeout: float = 300
-) -> Placement:
-    """The placement for a user's `strategy` argument."""
-    if strategy is None:
-        return Placement()
-    from trainers import distribution
-
-    return distribution.place(strategy, mode, peer_timeout)

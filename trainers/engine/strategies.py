@@ -7,24 +7,29 @@ data position, its fingerprint and the loop are those of a single device, for an
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from checkpointing.state import components
+from checkpointing import Inventory
 from trainers import tf_internals
+from trainers.engine.placement import Placement
+from trainers.engine.replicas import shard, sharing
+from trainers.engine.watchdog import Watchdog
 from trainers.errors import TrainingError
-from trainers.placement import Placement
-from trainers.replicas import shard, sharing
+from trainers.graphs import components
 from trainers.results import as_tensors
-from trainers.watchdog import Watchdog
 
 _STEPS_IN_FLIGHT = 64
 
 
-def place(strategy: tf.distribute.Strategy, mode: str, peer_timeout: float) -> Placement:
+def place(strategy: tf.distribute.Strategy | None, mode: str, peer_timeout: float) -> Placement:
+    """The placement for a user's `strategy` argument."""
+    if strategy is None:
+        return Placement()
     if not isinstance(strategy, tf.distribute.Strategy):
         raise TypeError(f"strategy is a {type(strategy).__name__}; give a tf.distribute.Strategy.")
     remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
@@ -93,8 +98,8 @@ class Workers(Replicas):
         rows = self._all_rows([np.array(values, np.int64)] * len(self._ids))
         return tuple(rows.max(axis=0).tolist())
 
-    def gather_copies(self, variables: dict[str, tf.Variable]) -> dict[str, Any]:
-        if not variables:
+    def gather_copies(self, state: Mapping[str, Any], written: list) -> dict[str, Any]:
+        if not (variables := _updated_apart(state, written)):
             return {}
         # As bytes, so that one collective serves every dtype.
         local = [[np.asarray(c).tobytes() for c in components(v)] for v in variables.values()]
@@ -179,6 +184,20 @@ def _explaining_lost_peers() -> Iterator[None]:
             "Another process of this job has died or does not answer. Start all of them again, "
             "and the run resumes from its latest checkpoint."
         ) from error
+
+
+def _updated_apart(state: Mapping[str, Any], written: list) -> dict[str, tf.Variable]:
+    """The variables that each replica updates by itself, such as batch statistics."""
+    optimizers = [x for x in tf.nest.flatten(state) if isinstance(x, keras.Optimizer)]
+    in_step = {id(variable.value) for x in optimizers for variable in x.variables}
+    changed = {id(components(variable)[0]) for variable in written}
+    return {
+        key: variable
+        for key, variable in Inventory(state).variables.items()
+        if isinstance(variable, tf.distribute.DistributedValues)
+        and id(components(variable)[0]) in changed
+        and not (variable.trainable or id(variable) in in_step)
+    }
 
 
 def _plain(step: Callable) -> Callable:

@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from checkpointing.inventory import Inventory, unwrap
-from checkpointing.state import components, read
+from checkpointing import Inventory
 from trainers.errors import TrainingError
-from trainers.graphs import op_types, written_variables
+from trainers.graphs import components, op_types, written_variables
 from trainers.tf_internals import recorded_op_types
 
 # Ops that count their own calls, in a kernel that starts at 0 in every process.
@@ -45,22 +45,21 @@ class Audit:
         self._warn = warn
         self.written: list[tf.Variable] = []
 
-    def read_graph(self, trace: Callable[[], tf.Graph]) -> tf.Graph:
-        """Checks a compiled step by its graph, which shows every branch, and returns that."""
+    def read_graph(self, trace: Callable[[], tf.Graph]) -> None:
+        """Checks a compiled step by its graph, which shows every branch."""
         with self._watching_numpy():
             graph = trace()
         self._check_ops(op_types(graph))
         self._check_variables(written_variables(graph))
-        return graph
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Checks an eager step, which may not be traceable, by what one call inside does."""
-        before = [(variable, read(variable)) for variable in _live_variables()]
+        before = [(variable, variable.read_value()) for variable in _live_variables()]
         with self._watching_numpy(), recorded_op_types() as types:
             yield
         self._check_ops(types)
-        self._check_variables([v for v, values in before if _bytes(values) != _bytes(read(v))])
+        self._check_variables([v for v, value in before if _bytes(value) != _bytes(v.read_value())])
 
     @contextlib.contextmanager
     def _watching_numpy(self) -> Iterator[None]:
@@ -120,18 +119,18 @@ def _live_variables() -> list[tf.Variable]:
     ]
 
 
-def _bytes(values: list[tf.Tensor]) -> list[Any]:
-    arrays = map(np.asarray, values)
-    return [array.tolist() if array.dtype.hasobject else array.tobytes() for array in arrays]
+def _bytes(value: tf.Tensor) -> Any:
+    array = np.asarray(value)
+    return array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def _variables_in(value: Any, depth: int) -> Iterator[tf.Variable]:
-    if isinstance(unwrap(value), tf.Variable):
-        yield unwrap(value)
+    if isinstance(value, tf.Variable | keras.Variable):
+        yield value.value if isinstance(value, keras.Variable) else value
     elif isinstance(value, tf.random.Generator):
         yield value.state
     elif isinstance(variables := getattr(value, "variables", None), list | tuple):
-        yield from map(unwrap, variables)
+        yield from _variables_in(variables, depth=1)
     elif depth:
         contents = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
         for part in value if isinstance(value, list | tuple) else list(contents.values()):

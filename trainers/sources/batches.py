@@ -1,4 +1,4 @@
-"""Passes over a user's data, whether it is a `tf.data.Dataset` or any other iterable."""
+"""Iterates a user's data, whether it is a `tf.data.Dataset` or any other iterable."""
 
 import collections
 import hashlib
@@ -65,8 +65,8 @@ def fingerprint(batch: Any) -> str:
     return digest.hexdigest()
 
 
-class Passes:
-    """Counts passes over data that may come in a new order each time it is iterated.
+class Epochs:
+    """Counts the epochs of data that may come in a new order each time it is iterated.
 
     Attributes:
         variables: Those that a pass changes, as Keras's augmentation layers do their seeds.
@@ -75,6 +75,7 @@ class Passes:
     def __init__(self, data: Any) -> None:
         self.data = _without_autotuning(data) if isinstance(data, tf.data.Dataset) else data
         self.variables = [v for graph in _graphs(data) for v in written_variables(graph)]
+        self.runs_python = runs_python(data)
         self._opened = 0
 
     def catch_up(

@@ -1,0 +1,1 @@
+"""Runs steps: compiled or not, on one device or under a strategy. It knows no files."""

@@ -25,6 +25,11 @@ def summary_record(values: Iterable[Summary.Value], step: int) -> bytes:
     return record(step, summary={"value": values})
 
 
+def bytes_field(number: int, content: bytes) -> bytes:
+    """Returns a protobuf field, which can be added to any serialized message."""
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
 def scalar_record(tag: str, value: float, step: int) -> bytes:
     """Does what `summary_record` does for one `simple_value`, several times faster."""
     try:

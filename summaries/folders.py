@@ -54,6 +54,15 @@ def open_folder(location: Location) -> Folder:
     return LocalFolder(text)
 
 
+def existing_folder(location: Location) -> Folder:
+    folder = open_folder(location)
+    if not folder.exists():
+        raise FileNotFoundError(f"There is no folder {os.fspath(location)}.")
+    if isinstance(folder, LocalFolder) and not folder.path.is_dir():
+        raise NotADirectoryError(f"{os.fspath(location)} is a file; give the folder that holds it.")
+    return folder
+
+
 def is_event_file(name: str) -> bool:
     return "tfevents" in name and not name.endswith(".profile-empty")
 
@@ -127,7 +136,7 @@ class LocalFolder:
 
     def open_to_append(self, name: str) -> io.FileIO:
         with self._as_on_a_disk():
-            return io.FileIO(self.path / name, "a")
+            return io.FileIO(str(self.path / name), "a")
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)

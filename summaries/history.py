@@ -6,19 +6,27 @@ store. Neither paths nor clocks enter an address, so a folder can be moved or co
 """
 
 import dataclasses
+import hashlib
 import json
+import operator
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from google.protobuf.unknown_fields import UnknownFieldSet
 from tensorboard.compat.proto.event_pb2 import Event
 
-from summaries import events
+from summaries import events, records
 
-_FORMAT = 1
+_T = TypeVar("_T", "Header", "Earlier")
+
+FORMAT = 2
+VERSION = "brain.Event:2"
 _SIGNATURE = "stepkeeper "
+_HEADER_FIELD = 1000  # a field that `Event` does not have, and that other readers pass over
 _OWN_NAME = re.compile(r"(.*)\.(\d{9})\.[0-9a-f]{16}")
 
 
@@ -28,6 +36,15 @@ class Position:
 
     streams: dict[str, int] = field(default_factory=dict)  # how many bytes of each
     inherited: str = ""  # files up to this name were there before, and stay as they are
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> Self:
+        """Returns the position in a writer's `state_dict()`."""
+        try:
+            streams = {name: operator.index(size) for name, size in state["streams"].items()}
+            return cls(streams, str(state["inherited"]))
+        except (AttributeError, KeyError, TypeError):
+            raise ValueError(f"{state!r:.200} is not from SummaryWriter.state_dict().") from None
 
     def plus(self, stream: str, size: int) -> "Position":
         return Position({**self.streams, stream: size}, self.inherited) if size else self
@@ -42,6 +59,15 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """What a restart needs to know of the files before a segment, so that it need not read them."""
+
+    listing: str  # the `digest` of those files; if it differs today, the rest is out of date
+    streams: dict[str, tuple[str, int]]  # each one's suffix, and how many of its bytes they hold
+    steps: dict[str, int]  # each tag's highest step
+
+
+@dataclass(frozen=True)
 class Header:
     """The first record of each of our files."""
 
@@ -50,23 +76,39 @@ class Header:
     offset: int  # where in the stream this file's events begin
     limits: dict[str, int] = field(default_factory=dict)  # earlier streams now end at these sizes
     marker: int = 0  # bytes between header and events, which tell TensorBoard the same
+    earlier: Earlier | None = None
 
     def record(self) -> bytes:
-        fields = json.dumps({"format": _FORMAT, **dataclasses.asdict(self)})
-        return events.record(
-            file_version="brain.Event:2", source_metadata={"writer": _SIGNATURE + fields}
-        )
+        # TensorBoard allows a writer's name 128 characters, too few for the fields.
+        writer = {"writer": _SIGNATURE + json.dumps({"format": FORMAT})}
+        event = Event(wall_time=time.time(), file_version=VERSION, source_metadata=writer)
+        fields = json.dumps(dataclasses.asdict(self), separators=(",", ":")).encode()
+        return records.frame(event.SerializeToString() + events.bytes_field(_HEADER_FIELD, fields))
 
     @classmethod
-    def parse(cls, event: Event, path: str) -> Self | None:
+    def parse(cls, event: Event, path: str) -> "Header | None":
         """Returns the header that `event` holds, or None if another library wrote it."""
         writer = event.source_metadata.writer
         if not writer.startswith(_SIGNATURE):
             return None
-        fields: dict[str, Any] = json.loads(writer.removeprefix(_SIGNATURE))
-        if (version := fields.pop("format")) != _FORMAT:
+        fields = json.loads(writer.removeprefix(_SIGNATURE))  # all of them, in format 1
+        for extra in UnknownFieldSet(event):
+            if extra.field_number == _HEADER_FIELD:
+                fields |= json.loads(extra.data)
+        if (version := fields["format"]) > FORMAT or "stream" not in fields:
             raise ValueError(f"{path} is in event format {version}; upgrade stepkeeper to read it.")
-        return cls(**fields)
+        earlier = fields.get("earlier")
+        return _from_known(Header, fields | {"earlier": earlier and _from_known(Earlier, earlier)})
+
+
+def _from_known(cls: type[_T], fields: Mapping[str, Any]) -> _T:
+    """A format may gain optional fields, so a file may have fewer than `cls`, or more."""
+    return cls(**{f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields})
+
+
+def digest(sizes: Mapping[str, int]) -> str:
+    """Returns a fingerprint of the names and sizes of some files."""
+    return hashlib.sha256(json.dumps(sizes).encode()).hexdigest()[:16]
 
 
 def file_name(stream: Stream, after: str) -> str:

@@ -1,6 +1,6 @@
-"""An index of the points in a folder's event files, and which of them a restart abandoned."""
+"""An index of the points in a folder's event files."""
 
-import functools
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -30,12 +30,12 @@ POINT = np.dtype(
     ],
     align=True,
 )
-_NO_END = np.iinfo(np.int64).max
 _SPAN = 1 << 20
+_FILES_AT_ONCE = 32
 
 
 class DamageWarning(UserWarning):
-    """Part of an event file is unreadable and was passed over."""
+    """Part of an event file is unreadable or missing, and the curves lack its points."""
 
 
 class Tag(NamedTuple):
@@ -52,7 +52,10 @@ class File:
     header: Header | None = None  # None for the files of other libraries
     body: int = 0  # where our file's own events begin
     rows: bytearray = field(default_factory=bytearray)  # of its points; it grows in place
-    restarts: list[tuple[int, int]] = field(default_factory=list)  # offset and step of each START
+    times: tuple[float, float] = (math.inf, -math.inf)  # of its earliest and its latest point
+    # These two are kept only for the files of other libraries.
+    restarts: dict[int, int] = field(default_factory=dict)  # the step of the START at each offset
+    begins: dict[int, int] = field(default_factory=dict)  # the step of each tag's first point
 
     @property
     def points(self) -> np.ndarray:
@@ -74,72 +77,81 @@ class Index:
         self._numbers: dict[Tag, int] = {}
         self._damage: set[tuple[str, int]] = set()
 
-    def update(self) -> bool:
-        """Reads what was added to the folder, and returns whether there was anything."""
-        sizes = self.folder.event_files()
+    def update(self, sizes: Mapping[str, int] | None = None) -> bool:
+        """Reads what was added to the files, or to those in `sizes`. Returns whether any was."""
+        sizes = self.folder.event_files() if sizes is None else sizes
         before = {file.name: file.size for file in self.files}
         # Files are numbered in order, so one that left, shrank or came in between starts it over.
         grew = all(sizes.get(name, -1) >= size for name, size in before.items())
         if not grew or list(sizes)[: len(before)] != list(before):
             self.files = []
         self.files += [File(name, i) for i, name in enumerate(sizes) if i >= len(self.files)]
-        for file in self.files:
-            if sizes[file.name] > file.size:
-                self._read(file, sizes[file.name])
+        grown = (file for file in self.files if sizes[file.name] > file.size)
+        while batch := list(itertools.islice(grown, _FILES_AT_ONCE)):
+            ranges = [(f.name, f.end, min(f.end + records.BLOCK, sizes[f.name])) for f in batch]
+            for file, first in zip(batch, self.folder.read_each(ranges), strict=True):
+                for points in self.scan(file, file.end, sizes[file.name], first):
+                    file.extend(points)
+                file.size = sizes[file.name]
         return sizes != before
+
+    def scan(self, file: File, start: int, size: int, first: bytes = b"") -> Iterator[np.ndarray]:
+        """Yields a file's points, a block at a time. `first` has the bytes at `start`, if any."""
+
+        def read(begin: int, end: int) -> bytes:
+            is_first = (begin, end) == (start, start + len(first))
+            return first if is_first else self.folder.read(file.name, begin, end)
+
+        for block in records.read_blocks(read, start, size, lambda at: self._report(file, at)):
+            points = self._points(file, block)
+            if len(times := points["wall_time"]):
+                file.times = min(file.times[0], times.min()), max(file.times[1], times.max())
+            if not file.header and file.number:
+                tags, firsts = np.unique(points["tag"], return_index=True)
+                begins = zip(tags.tolist(), points["step"][firsts].tolist(), strict=True)
+                file.begins = dict(begins) | file.begins
+            yield points
+            file.end = block.offset + int(block.bounds[-1])
 
     def limits(self) -> dict[str, int]:
         """Returns the size to which rewinds have cut each stream."""
         headers = [file.header for file in self.files if file.header]
         return {stream: size for header in headers for stream, size in header.limits.items()}
 
-    def visible(self, limits: Mapping[str, int]) -> list[np.ndarray]:
-        """Returns, for each file, a mask of the points that no restart abandoned."""
-        masks = []
-        restart = math.inf  # the lowest START in later files of other libraries
-        again = np.full(len(self.tags), _NO_END)  # the lowest step at which those begin each tag
-        first = next((file for file in self.files if file.restarts), None)
-        for file in reversed(self.files):
-            points = file.points
-            mask = np.ones(len(points), bool) if restart == math.inf else points["step"] < restart
-            if file.header:
-                inside = points["offset"] - file.body
-                size = limits.get(file.header.stream, _NO_END) - file.header.offset
-                mask &= (inside >= 0) & (inside < size)
-            else:
-                ends = again[points["tag"]]
-                mask &= (points["step"] < ends) | (ends == _NO_END)
-                # A run's first START may follow points of the very session that it announces.
-                for offset, step in file.restarts[file is first :]:
-                    mask &= (points["offset"] > offset) | (points["step"] < step)
-                restart = min([restart, *(step for _, step in file.restarts)])
-                tags, firsts = np.unique(points["tag"], return_index=True)
-                again[tags] = np.minimum(again[tags], points["step"][firsts])
-            masks.append(mask)
-        return masks[::-1]
+    def of_kind(self, kind: str, points: np.ndarray) -> np.ndarray:
+        tags = [number for number, tag in enumerate(self.tags) if tag.kind == kind]
+        return points[np.isin(points["tag"], tags)]
 
     def select(self, masks: list[np.ndarray]) -> np.ndarray:
         pairs = zip((file.points for file in self.files), masks, strict=True)
         return join([points if mask.all() else np.compress(mask, points) for points, mask in pairs])
 
-    def fetch(self, points: np.ndarray) -> Iterator[bytes]:
-        """Yields the record of each point, fetching neighbours in one read."""
-        held, start, data = -1, 0, b""
-        for number, offset, size in points[["file", "offset", "size"]].tolist():
-            if number != held or not start <= offset <= start + len(data) - size:
-                held, start, file = number, offset, self.files[number]
-                data = self.folder.read(file.name, start, min(start + max(size, _SPAN), file.end))
-            yield data[offset - start : offset - start + size]
-
     def events(self, points: np.ndarray) -> Iterator[Event]:
-        return (Event.FromString(record[records.HEAD : -4]) for record in self.fetch(points))
+        """Yields the event of each point, fetching neighbours in one read."""
+        held: dict[int, tuple[int, bytes]] = {}  # the last span of each of a few files
+        for number, offset, size in points[["file", "offset", "size"]].tolist():
+            start, data = held.pop(number, (0, b""))
+            if not start <= offset <= start + len(data) - size:
+                start, file = offset, self.files[number]
+                data = self.folder.read(file.name, start, min(start + max(size, _SPAN), file.end))
+            if len(held) >= _FILES_AT_ONCE:
+                del held[next(iter(held))]
+            held[number] = start, data
+            at = offset - start
+            yield Event.FromString(data[at + records.HEAD : at + size - 4])
 
-    def _read(self, file: File, size: int) -> None:
-        read = functools.partial(self.folder.read, file.name)
-        for block in records.read_blocks(read, file.end, size, lambda at: self._report(file, at)):
-            file.extend(self._points(file, block))
-            file.end = block.offset + int(block.bounds[-1])
-        file.size = size
+    def copies(self, points: np.ndarray) -> Iterator[bytes]:
+        """Yields a record for each point, without the other values of its event."""
+        described: set[str] = set()
+        for event, item in zip(self.events(points), points["item"].tolist(), strict=True):
+            if values := event.summary.value:
+                del values[item + 1 :], values[:item]
+                # Some writers give a tag's metadata only with its first value.
+                if (name := values[0].tag) in self.metadata and name not in described:
+                    described.add(name)
+                    if not values[0].HasField("metadata"):
+                        values[0].metadata.CopyFrom(self.metadata[name])
+            yield records.frame(event.SerializeToString())
 
     def _points(self, file: File, block: records.Block) -> np.ndarray:
         points = np.zeros(len(block.bounds) - 1, POINT)
@@ -170,7 +182,7 @@ class Index:
         if offset == 0 and (header := Header.parse(event, f"{self.folder}/{file.name}")):
             file.header, file.body = header, size + header.marker
         if event.session_log.status == SessionLog.START and not file.header:
-            file.restarts.append((offset, event.step))
+            file.restarts[offset] = event.step
         for item, value in enumerate(decoders.values_of(event)):
             name = value.tag or value.node_name
             if value.HasField("metadata") and name not in self.metadata:

@@ -14,12 +14,11 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from summaries.folders import Folder, LocalFolder
+from summaries.folders import Folder
 from summaries.history import Position, Stream
-from summaries.sinks import FileSink, SegmentSink
+from summaries.sinks import SEGMENT_BYTES, open_sink
 
 TICK_SECS = 1.0
-SEGMENT_BYTES = 8 << 20
 
 _logs: "weakref.WeakSet[EventLog]" = weakref.WeakSet()
 
@@ -41,8 +40,9 @@ class EventLog:
         self.folder = folder
         self.closed = False
         self.abandoned = False  # set when nobody is left to close it
+        self.may_upload: Callable[[], bool] = lambda: True
         self._source: Callable[[], None] | None = None
-        self._local = isinstance(folder, LocalFolder)
+        self._local = not folder.is_remote
         self._max_queue = max_queue if self._local else math.inf
         self._flush_secs = flush_secs
         self._origin: Position | None = None  # its own events from before it was first armed
@@ -58,8 +58,7 @@ class EventLog:
         # `_lock` guards the queue and the position, and is never held during I/O.
         self._lock, self._writing = threading.RLock(), threading.RLock()
         self._syncing = threading.RLock()
-        folder = self.folder
-        self._sink = FileSink(folder) if isinstance(folder, LocalFolder) else SegmentSink(folder)
+        self._sink = open_sink(self.folder)
         self._queue: list[bytes] = []
         self._backlog: collections.deque[_Batch | Callable[[Folder], None]] = collections.deque()
         self._armed = armed
@@ -147,6 +146,8 @@ class EventLog:
     def _store_backlog(self) -> None:
         with self._lock:
             self._seal()
+        if self._backlog and not self._local and not self.may_upload():
+            self._drop_backlog()
         for _ in range(len(self._backlog)):  # not what other threads add meanwhile
             if not self._local:
                 self._merge()
@@ -159,6 +160,16 @@ class EventLog:
                 item(self.folder)
             self._backlog.popleft()
         self._error = None
+
+    def _drop_backlog(self) -> None:
+        with self._lock:
+            self._backlog.clear()
+        self._sink.close()
+        warnings.warn(
+            f"Another job has taken over the run of {self.folder}, so this one's events are "
+            "no longer uploaded.",
+            stacklevel=2,
+        )
 
     def _prepare(self) -> None:
         if self.closed:

@@ -4,15 +4,18 @@ The projector reads no events. Each embedding is therefore logged as an event th
 entry, and the entries of ours in the file follow the events that are visible.
 """
 
+import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from summaries.folders import Folder
-from summaries.index import Index
+from summaries.index import Index, join
 
 ASSETS = "embeddings/"
+_ASSET = re.compile(ASSETS + r"\w+\.\w+")
 _CONFIG = "projector_config.pbtxt"
 
 
@@ -24,14 +27,36 @@ def add(folder: Folder, entry: bytes, files: Mapping[str, bytes]) -> None:
 
 
 def keep_only(index: Index, points: np.ndarray) -> None:
-    """Lists the embeddings among `points`, and no others of ours."""
-    if not index.folder.exists(_CONFIG):
+    """Of the embeddings in `index`, lists those among `points` and no others."""
+    everything = _entries(index, join([file.points for file in index.files]))
+    if everything and index.folder.exists(_CONFIG):
+        config = _load(index.folder)
+        _drop(config, lambda entry: entry.SerializeToString() in everything)
+        _save(index.folder, config, _entries(index, points))
+
+
+def copy(index: Index, points: np.ndarray, destination: Folder) -> None:
+    """Copies the files of the embeddings among `points`, and lists them in their new folder."""
+    if not (entries := _entries(index, points)):
         return
-    tags = [number for number, tag in enumerate(index.tags) if tag.kind == "embedding"]
-    events = index.events(points[np.isin(points["tag"], tags)])
-    config = _load(index.folder)
-    _drop(config, lambda entry: entry.tensor_path.startswith(ASSETS))
-    _save(index.folder, config, [event.summary.value[0].tensor.string_val[0] for event in events])
+    config, whole = _load(destination), []
+    for serialized in entries:
+        entry = type(config)().embeddings.add().FromString(serialized)
+        names = filter(None, (entry.tensor_path, entry.metadata_path, entry.sprite.image_path))
+        # An entry without its files would take the projector down for all runs.
+        with contextlib.suppress(FileNotFoundError):
+            for name in names:
+                if not _ASSET.fullmatch(name):
+                    raise FileNotFoundError(name)
+                if not destination.exists(name):
+                    destination.publish(name, [index.folder.read(name)])
+            whole.append(serialized)
+    _save(destination, config, whole)
+
+
+def _entries(index: Index, points: np.ndarray) -> list[bytes]:
+    events = index.events(index.of_kind("embedding", points))
+    return [event.summary.value[0].tensor.string_val[0] for event in events]
 
 
 def _load(folder: Folder) -> Any:

@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 from summaries import decoders, records
-from summaries.folders import Folder, Location, open_folder
+from summaries.folders import Folder, Location, existing_folder, open_folder
 from summaries.index import Index, Tag, join, warn_of_damage
+from summaries.visibility import Visibility, warn_of_hidden
 
 if TYPE_CHECKING:
     import pandas
@@ -40,6 +41,7 @@ class Run:
         self._index = Index(folder)
         self._raw = raw
         self._points = join([])
+        self._hidden = 0  # how many points of other libraries were said to be left out
         self._rows: dict[Tag, np.ndarray] = {}  # where each tag's points are
         self.reload()
 
@@ -93,10 +95,17 @@ class Run:
         index = self._index
         if not index.update():
             return False
+        visibility = Visibility(index, index.limits())
         if self._raw:
             points = join([file.points for file in index.files])
         else:
-            points = index.select(index.visible(index.limits()))
+            masks = visibility.masks()
+            points = index.select(masks)
+            hidden = sum(int((~masks[f.number]).sum()) for f in index.files if not f.header)
+            if hidden > self._hidden:
+                warn_of_hidden(index, hidden)
+            self._hidden = hidden
+        points = visibility.in_order(points)
         # A stable sort of 16-bit keys is a radix sort, which takes linear time.
         keys = points["tag"].astype(np.min_scalar_type(len(index.tags)))
         ends = np.cumsum(np.bincount(keys, minlength=len(index.tags)))
@@ -135,12 +144,12 @@ class Run:
 
 def read_run(directory: Location, *, raw: bool = False) -> Run:
     """Reads the event files in one folder. `raw` keeps the points that a restart abandoned."""
-    return Run(_existing(directory), raw)
+    return Run(existing_folder(directory), raw)
 
 
 def read_runs(root: Location, *, raw: bool = False) -> dict[str, Run]:
     """Reads every folder with event files under `root`, which is itself named "."."""
-    folder = _existing(root)
+    folder = existing_folder(root)
     return {
         name: Run(folder if name == "." else open_folder(f"{folder}/{name}"), raw)
         for name in folder.runs()
@@ -176,13 +185,6 @@ def to_frame(runs: Run | Mapping[str, Run]) -> "pandas.DataFrame":
     points = join(groups)
     columns = {column: points[column] for column in ("step", "wall_time", "value")}
     return frame.reset_index(drop=True).assign(**columns)
-
-
-def _existing(location: Location) -> Folder:
-    folder = open_folder(location)
-    if not folder.exists():
-        raise FileNotFoundError(f"There is no folder {os.fspath(location)}.")
-    return folder
 
 
 def _flatten(series: Series[list]) -> Series[list]:

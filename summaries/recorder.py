@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import os
 import threading
 import weakref
@@ -136,17 +135,22 @@ class Recorder:
         `{}` stands for a run without a checkpoint: the step becomes 0, and the next write hides
         what earlier writers with this `filename_suffix` left in the folder.
         """
-        try:
-            step, position = 0, None
-            if state:
-                streams = {name: operator.index(size) for name, size in state["streams"].items()}
-                step, position = state["step"], Position(streams, str(state["inherited"]))
-        except (AttributeError, KeyError, TypeError):
-            raise ValueError(f"{state!r:.200} is not from SummaryWriter.state_dict().") from None
+        step, position = 0, None
+        if state:
+            position, step = Position.of(state), state.get("step")
         self._drain()
         self.global_step = step
         if self._log:
             self._log.arm(position)
+
+    def upload_while(self, condition: Callable[[], bool]) -> None:
+        """Drops events, with a warning, instead of uploading them when `condition()` is false.
+
+        A `CheckpointManager` uses this to keep a job out of a run that another has taken over.
+        A writer on a local disk never asks.
+        """
+        if self._log:
+            self._log.may_upload = condition
 
     def flush(self) -> None:
         """Writes or uploads what is queued, after which killing the process loses nothing."""

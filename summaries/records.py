@@ -14,8 +14,8 @@ Read: TypeAlias = Callable[[int, int], bytes]  # the bytes of a file from one of
 
 HEAD = 12
 OVERHEAD = 16
+BLOCK = 1 << 20
 
-_BLOCK = 1 << 20
 _uint32 = struct.Struct("<I").pack
 # Where a record may start: a 64-bit length between 1 and 4 GiB, then a checksum.
 _POSSIBLE_HEAD = re.compile(rb"(?=(?!\0{4}).{4}\0{4}(?!\0{4}).{4})", re.DOTALL)
@@ -50,14 +50,14 @@ def read_blocks(
     An unfinished last record ends the file. Other damage is passed over, after a call to
     `on_damage` with its offset.
     """
-    wanted = _BLOCK
+    wanted = BLOCK
     while size - offset >= OVERHEAD:
         data = read(offset, min(offset + wanted, size))
         block, found = _sound_prefix(offset, data)
         if len(block.bounds) > 1:
             yield block
             offset += int(block.bounds[-1])
-            wanted = _BLOCK
+            wanted = BLOCK
         elif not found and (length := _record_size(data[:HEAD])):
             if offset + length > size or length <= wanted:
                 return
@@ -125,8 +125,8 @@ def _sound_prefix(offset: int, data: bytes) -> tuple[Block, int]:
 
 
 def _next_head(read: Read, offset: int, size: int) -> int:
-    for start in range(offset, size, _BLOCK):
-        data = read(start, min(start + _BLOCK + HEAD, size))
+    for start in range(offset, size, BLOCK):
+        data = read(start, min(start + BLOCK + HEAD, size))
         for match in _POSSIBLE_HEAD.finditer(data):
             if _record_size(data[match.start() : match.start() + HEAD]):
                 return start + match.start()

@@ -1,16 +1,24 @@
-"""Puts a stream's records into files: one growing file on a disk, closed segments at a URL.
+"""Puts a stream's records into files: one growing file on a disk, segments at a URL.
 
 `write(stream, offset, data)` may be called again after it failed or was interrupted, with the
 same offset and at least the same data. Nothing is then stored twice.
 """
 
 import io
-import itertools
+import os
+import warnings
 from collections.abc import Callable
 
 from summaries import records, rewind
-from summaries.folders import LocalFolder, RemoteFolder
+from summaries.folders import Folder, LocalFolder, RemoteFolder
 from summaries.history import Stream, file_name
+from summaries.index import DamageWarning
+
+SEGMENT_BYTES = 8 << 20
+
+
+def open_sink(folder: Folder) -> "FileSink | SegmentSink":
+    return FileSink(folder) if isinstance(folder, LocalFolder) else SegmentSink(folder)
 
 
 class FileSink:
@@ -27,6 +35,14 @@ class FileSink:
         if stream is not self._stream:
             self.close()
             self._stream, self._end = stream, offset
+        if self._file and not os.access(self._file.name, os.F_OK):
+            self.close()
+            warnings.warn(
+                f"The event file {self._name} in {self._folder} was deleted or moved, and its "
+                "points with it. Logging goes on in a new file.",
+                DamageWarning,
+                stacklevel=2,
+            )
         data = data[self._end - offset :]
         start = self._end
         file = self._file or self._open(stream)
@@ -53,44 +69,46 @@ class FileSink:
             file.close()
 
     def _open(self, stream: Stream) -> io.FileIO:
-        self._name = file_name(stream, after=max(self._folder.event_files(), default=""))
+        sizes = self._folder.event_files()
+        self._name = file_name(stream, after=max(sizes, default=""))
         self._folder.remove_old_drafts()
         # A rewind counts whole or not at all, even if the power fails.
-        opening = rewind.opening(self._folder, stream, self._end)
-        self._folder.publish(self._name, opening, durable=stream.rewinds)
+        opening = rewind.opening(self._folder, sizes, stream, self._end)
+        self._folder.publish(self._name, [opening], durable=stream.rewinds)
         file = self._folder.open_to_append(self._name)
         self._shift, self._file = file.tell() - self._end, file
         return file
 
 
 class SegmentSink:
+    """An object cannot be appended to, so the open segment is uploaded whole until it is full.
+
+    Each upload starts with the bytes of the one before. So to readers the object simply grows,
+    and it does not matter whether an upload that failed has arrived after all.
+    """
+
     def __init__(self, folder: RemoteFolder) -> None:
         self._folder = folder
         self._name = ""
         self._stream: Stream | None = None
-        self._end = 0
-        self._unsent: tuple[bytes, int] | None = None  # a segment, and where in the stream it ends
+        self._end = 0  # how much of the stream is stored
+        self._segment = b""  # empty if none is open
 
     def write(self, stream: Stream, offset: int, data: bytes) -> None:
-        # An upload that failed may have arrived after all: send the same bytes to the same name.
-        self._send()
         if stream is not self._stream:
-            self._name = max(self._folder.event_files(), default="")
-            self._stream, self._end = stream, offset
-        if new := data[self._end - offset :]:
-            parts = itertools.chain(rewind.opening(self._folder, stream, self._end), [new])
-            segment = b"".join(parts)
-            self._name = file_name(stream, after=self._name)
-            self._unsent = segment, offset + len(data)
-            self._send()
+            self._stream, self._end, self._segment = stream, offset, b""
+        if not (new := data[self._end - offset :]):
+            return
+        if not self._segment:
+            sizes = self._folder.event_files()
+            self._name = file_name(stream, after=max(sizes, default=""))
+            self._segment = rewind.opening(self._folder, sizes, stream, self._end)
+        grown = self._segment + new
+        self._folder.publish(self._name, [grown])
+        self._end, self._segment = offset + len(data), grown if len(grown) < SEGMENT_BYTES else b""
 
     def committer(self) -> Callable[[], None]:
         return lambda: None  # what is uploaded is durable
 
     def close(self) -> None:
-        pass
-
-    def _send(self) -> None:
-        if self._unsent:
-            self._folder.publish(self._name, [self._unsent[0]])
-            self._end, self._unsent = self._unsent[1], None
+        self._stream, self._segment = None, b""

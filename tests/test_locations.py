@@ -124,7 +124,7 @@ def test_a_lasting_failure_raises_after_five_retries_or_a_minute(
 ):
     for method in ("ls", "find"):
         fail(monkeypatch, method, [ConnectionError("reset")] * 99, secs)
-    with pytest.raises(OSError, match=f"{url}.*reset"):
+    with pytest.raises((OSError, CheckpointError), match=f"{url}.*reset"):
         package.read(url)
     assert pauses == expected
 

@@ -1,6 +1,7 @@
 """Vectors, labels and thumbnails for the embedding projector."""
 
 import hashlib
+import io
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,7 @@ _LARGEST_SPRITE = 8192
 
 
 def embedding(
-    tag: str, step: int, folder: str, vectors: Any, labels: Any, images: Any
+    tag: str, step: int, folder: str, vectors: Any, labels: Any, images: Any, channels_first: bool
 ) -> tuple[Summary.Value, dict[str, bytes]]:
     """Returns the projector's entry as a value, and the files that it names, by path."""
     from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo
@@ -34,15 +35,27 @@ def embedding(
         return path
 
     entry = EmbeddingInfo(tensor_name=f"{tag}:{step:08d}", tensor_shape=matrix.shape)
-    entry.tensor_path = stored(matrix.tobytes(), "bytes")
+    entry.tensor_path = stored(*_vectors(matrix))
     if labels is not None:
         entry.metadata_path = stored(_table(labels, len(matrix)).encode(errors="replace"), "tsv")
     if images is not None:
-        thumbnails = _thumbnails(images, len(matrix))
+        thumbnails = _thumbnails(images, len(matrix), channels_first)
         entry.sprite.image_path = stored(image.png(_sprite(thumbnails)), "png")
         entry.sprite.single_image_dim.extend([thumbnails.shape[2], thumbnails.shape[1]])
     serialized = np.array(entry.SerializeToString(), object)
     return basic.plugin_value(tag, decoders.EMBEDDING_PLUGIN, serialized), files
+
+
+def _vectors(matrix: np.ndarray) -> tuple[bytes, str]:
+    """The projector tries text first, and takes raw floats only if their first line is not UTF-8."""
+    raw = matrix.tobytes()
+    try:
+        raw.partition(b"\n")[0].decode()
+    except UnicodeDecodeError:
+        return raw, "bytes"
+    text = io.BytesIO()
+    np.savetxt(text, matrix, "%.9g", "\t")  # nine digits give a float32 back exactly
+    return text.getvalue(), "tsv"
 
 
 def _table(labels: Any, count: int) -> str:
@@ -64,11 +77,15 @@ def _cell(label: Any) -> str:
     return " ".join(text.split()) or repr(text)
 
 
-def _thumbnails(images: Any, count: int) -> np.ndarray:
+def _thumbnails(images: Any, count: int, channels_first: bool) -> np.ndarray:
     array = tensors.to_numbers(images)
-    array = array[..., np.newaxis] if array.ndim == 3 else array
+    shape = tensors.describe(array)
+    if array.ndim == 3:
+        array = array[..., np.newaxis]
+    elif array.ndim == 4 and (channels_first or array.shape[3] > 4):  # which only NCHW can have
+        array = np.moveaxis(array, 1, 3)
     if array.ndim != 4 or len(array) != count or array.shape[-1] > 4 or not array.size:
-        raise ValueError(f"expected {count} images as NHW or NHWC, got {tensors.describe(array)}")
+        raise ValueError(f"expected {count} images as NHW, NHWC or NCHW, got {shape}")
     if (most := _LARGEST_SPRITE // _side(count)) < max(array.shape[1:3]):
         got = tensors.describe(array)
         raise ValueError(f"expected images of at most {most} pixels a side, got {got}")

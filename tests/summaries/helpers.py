@@ -1,3 +1,4 @@
+import tempfile
 import time
 from pathlib import Path
 
@@ -5,7 +6,7 @@ from hypothesis import settings
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.util import tensor_util
 
-from summaries import read_run
+from summaries import open_folder, read_run
 
 
 def examples(count):
@@ -50,3 +51,20 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+def download(url, folder):
+    """Copies a URL's event files, for the readers of TensorBoard that take only paths."""
+    source = open_folder(url)
+    for name in source.event_files():
+        open_folder(folder).publish(name, [source.read(name)], durable=False)
+    return folder
+
+
+def both_readers(logdir):
+    """A folder's scalars, on which TensorBoard's Python loader and our reader must agree."""
+    with tempfile.TemporaryDirectory() as copy:
+        reader = migrated(download(logdir, copy))
+    theirs = {tag: shown(reader, tag) for tag in reader.PluginTagToContent("scalars")}
+    assert {tag: points for tag, points in theirs.items() if points} == curves(logdir)
+    return curves(logdir)

@@ -1,5 +1,7 @@
 """No event is lost or doubled."""
 
+import errno
+import fcntl
 import gc
 import os
 import signal
@@ -214,3 +216,33 @@ def test_a_full_disk_raises_and_the_queue_then_goes_to_a_new_file(tmp_path, pyth
     assert torn.stat().st_size == 2000
     seen = [event.step for path in (torn, rest) for event in accumulated(path).Scalars("x")]
     assert (seen, steps(tmp_path)) == (list(range(500)), list(range(201)))
+
+
+def test_a_sync_commits_the_names_of_the_folders_that_the_writer_made(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    with SummaryWriter(tmp_path / "run" / "train") as writer:
+        writer.scalar("x", 0)
+    assert {(tmp_path / name).stat().st_ino for name in ("", "run", "run/train")} <= set(synced)
+
+
+def test_on_macos_a_sync_empties_the_drives_cache(writer, monkeypatch):
+    calls = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda fd, what: calls.append((os.fstat(fd).st_ino, what)))
+    writer.scalar("x", 0)
+    writer.sync()
+    assert (files(writer.logdir)[0].stat().st_ino, 51) in calls
+
+
+def test_a_mounted_bucket_that_cannot_rename_is_told_to_use_its_url(writer, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    writer.scalar("x", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", refuse)
+        with pytest.raises(OSError, match="bucket's URL"):
+            writer.flush()
+    writer.flush()
+    assert steps(writer.logdir) == [0]

@@ -1,3 +1,5 @@
+import itertools
+import re
 import signal
 import sys
 import threading
@@ -7,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from summaries import SummaryWriter, folders, read_events, read_run, read_runs
-from tests.summaries.helpers import curves, eventually, migrated, shown, steps
+from summaries import DamageWarning, SummaryWriter, folders, read_events, read_run, read_runs, sinks
+from tests.summaries.helpers import both_readers, curves, eventually, migrated, shown, steps
+from tests.support.tensorboard import serve
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -37,7 +40,8 @@ def segments(url):
     return [fs.unstrip_protocol(name) for name in sorted(fs.glob(f"{path}/*tfevents*"))]
 
 
-def test_each_event_is_uploaded_once_in_segments_that_sort_in_order(url):
+def test_each_event_is_stored_once_in_segments_that_sort_in_order(url, monkeypatch):
+    monkeypatch.setattr(sinks, "SEGMENT_BYTES", 1)
     with SummaryWriter(url) as writer:
         for step in range(36):
             writer.scalar("x", 0, step=step)
@@ -46,6 +50,78 @@ def test_each_event_is_uploaded_once_in_segments_that_sort_in_order(url):
                 writer.flush()
     found = [[event.step for event in read_events(name)][1:] for name in segments(url)]
     assert found == np.arange(36).reshape(12, 3).tolist()
+
+
+def test_two_days_of_uploads_leave_few_files_and_each_upload_is_bounded(url, monkeypatch):
+    scale = 512  # Half a gigabyte of events, with every size divided by this.
+    limit = sinks.SEGMENT_BYTES // scale
+    monkeypatch.setattr(sinks, "SEGMENT_BYTES", limit)
+    with SummaryWriter(url) as writer:
+        writer.load_state_dict({})
+        for step in range(2 * 720):
+            writer.text("t", "." * (2**29 // scale // 1440 - 60), step=step)
+            writer.flush()
+    sizes = folders.open_folder(url).event_files().values()
+    assert sum(sizes) > 2**29 / scale
+    assert len(sizes) < 100
+    assert max(sizes) < 1.1 * limit
+    assert read_run(url).text("t").steps.tolist() == list(range(1440))
+
+
+@pytest.fixture
+def long_run(url, monkeypatch):
+    """The state at step 58 of a run that went on to step 60, with a segment for each step."""
+    monkeypatch.setattr(sinks, "SEGMENT_BYTES", 1)
+    with SummaryWriter(url) as writer:
+        writer.load_state_dict({})
+        for step in range(61):
+            writer.scalar("x", 0, step=step)
+            if step % 10 == 0:
+                writer.scalar("by epoch", 0, step=step // 10)
+            writer.flush()
+            if step == 58:
+                state = writer.state_dict()
+    return state
+
+
+def resume(url, state):
+    with SummaryWriter(url) as writer:
+        writer.load_state_dict(state)
+        writer.scalar("x", 1, step=59)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_restart_reads_only_the_last_segments(url, long_run, monkeypatch):
+    store, read = type(fsspec.filesystem("memory")), []
+    real = store.cat_file
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "cat_file", lambda *a, **k: read.append(a[1]) or real(*a, **k))
+        resume(url, long_run)
+    assert 0 < len(read) <= 3
+    expected = [*((step, 0) for step in range(59)), (59, 1)]
+    assert both_readers(url) == {"x": expected, "by epoch": [(epoch, 0) for epoch in range(6)]}
+
+
+def test_a_restart_notices_that_an_early_segment_is_gone(url, long_run):
+    fsspec.filesystem("memory").rm(segments(url)[3])
+    for _ in range(2):
+        with pytest.warns(DamageWarning, match="have a gap"):
+            resume(url, long_run)
+
+
+def test_a_displaced_job_uploads_nothing(url):
+    owner = ["old"]
+    with SummaryWriter(url) as old:
+        old.upload_while(lambda: owner == ["old"])
+        old.scalar("x", 0, step=58)
+        state = old.state_dict()
+        old.sync()
+        owner[0] = "new"
+        resume(url, state)
+        old.scalar("x", 0, step=59)
+        with pytest.warns(UserWarning, match="Another job has taken over"):
+            old.sync()
+    assert both_readers(url) == {"x": [(58, 0), (59, 1)]}
 
 
 def test_logging_goes_on_while_an_upload_hangs(url, uploads):
@@ -163,3 +239,49 @@ def test_events_outlast_an_outage_of_the_s3_server(s3, monkeypatch):
             writer.sync()
         s3.start()
     assert steps(url, raw=True) == [0, 1]
+
+
+def test_a_large_file_goes_to_s3_in_one_request(s3):
+    url = s3.url()
+    folders.open_folder(url).publish("large", [bytes(101 << 20)])
+    assert "-" not in fsspec.filesystem("s3").info(f"{url}/large")["ETag"]  # as with parts
+
+
+def grow_and_restart(url, monkeypatch):
+    """Yields the steps to be seen, as a segment grows, as it fills, and after a restart."""
+    with SummaryWriter(url) as writer:
+        writer.load_state_dict({})
+        for step in range(1, 5):
+            if step == 3:
+                state = writer.state_dict()
+                monkeypatch.setattr(sinks, "SEGMENT_BYTES", 1)
+            writer.scalar("x", 0, step=step)
+            writer.flush()
+            yield [(each, 0) for each in range(1, step + 1)]
+    assert len(segments(url)) == 2
+    resume(url, state)
+    yield [(1, 0), (2, 0), (59, 1)]
+
+
+def test_the_documented_tensorboard_command_follows_a_run_on_s3(s3, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "storage.md").read_text()
+    monkeypatch.setenv("FSSPEC_S3", re.search("FSSPEC_S3='(.*?)'", page)[1])
+    root = s3.url()
+    changes = grow_and_restart(f"{root}/train", monkeypatch)
+    first = next(changes)
+    with serve(root, load_fast=False) as board:
+        for expected in itertools.chain([first], changes):
+            board.wait_for_scalars("train", "x", expected)
+
+
+@pytest.mark.slow
+def test_the_fast_loader_follows_growing_segments(url, tmp_path, monkeypatch):
+    """It reads no URL but Google's, so it gets a mirror, in which files grow as objects do."""
+    source = folders.open_folder(url)
+    with serve(tmp_path, load_fast=True) as board:
+        for expected in grow_and_restart(url, monkeypatch):
+            for name in source.event_files():
+                with (tmp_path / name).open("ab") as file:
+                    assert source.read(name).startswith((tmp_path / name).read_bytes())
+                    file.write(source.read(name)[file.tell() :])
+            board.wait_for_scalars(".", "x", expected)

@@ -27,8 +27,9 @@ def write_foreign(path, events):
     return starts
 
 
-def point(step, tag="x", value=0):
-    return Event(wall_time=1, step=step, summary={"value": [{"tag": tag, "simple_value": value}]})
+def point(step, tag="x", value=0, time=1):
+    values = [{"tag": tag, "simple_value": value}]
+    return Event(wall_time=time, step=step, summary={"value": values})
 
 
 def start(step):
@@ -139,15 +140,37 @@ def test_scalars_decoded_in_bulk_are_those_that_protobuf_wrote(points):
 def test_a_later_foreign_file_replaces_a_tag_from_where_it_starts_it_again(tmp_path):
     write_foreign(tmp_path / "tfevents.1", [*map(point, [0, 1, 1, 0, 2, 3]), point(9, "other")])
     write_foreign(tmp_path / "tfevents.2", [point(2, value=1)])
-    assert steps(tmp_path) == [0, 1, 1, 0, 2]
-    assert steps(tmp_path, "other") == [9]
+    with pytest.warns(UserWarning, match="^2 points .* left out.*--raw"):
+        assert steps(tmp_path) == [0, 1, 1, 0, 2]
+    with pytest.warns(UserWarning, match="^2 points"):
+        assert steps(tmp_path, "other") == [9]
     assert steps(tmp_path, raw=True) == [0, 1, 1, 0, 2, 3, 2]
 
 
 def test_a_foreign_start_hides_all_tags_from_its_step_on(tmp_path):
     write_foreign(tmp_path / "tfevents.1", [point(0), start(0), point(5), point(7, "other")])
     write_foreign(tmp_path / "tfevents.2", [start(6), point(8), point(9), start(9)])
-    assert curves(tmp_path) == {"x": [(0, 0), (5, 0), (8, 0)]}
+    with pytest.warns(UserWarning, match="^2 points"):
+        assert curves(tmp_path) == {"x": [(0, 0), (5, 0), (8, 0)]}
+
+
+@pytest.mark.filterwarnings("error")
+def test_foreign_writers_that_overlap_in_time_are_no_restart(tmp_path):
+    writers = [tf.summary.create_file_writer(str(tmp_path), filename_suffix=s) for s in "ab"]
+    for step in range(100):
+        with writers[step % 2].as_default():
+            tf.summary.scalar("x", step, step)
+    for writer in writers:
+        writer.close()
+    assert steps(tmp_path) == list(range(100))
+
+
+def test_a_restart_hides_the_points_of_all_the_writers_before_it(tmp_path):
+    write_foreign(tmp_path / "tfevents.1", [point(s, time=s) for s in (0, 2, 4)])
+    write_foreign(tmp_path / "tfevents.2", [start(0), *(point(s, time=s) for s in (1, 3, 5))])
+    write_foreign(tmp_path / "tfevents.3", [point(3, time=9)])
+    with pytest.warns(UserWarning, match="^3 points"):
+        assert steps(tmp_path) == [0, 1, 2, 3]
 
 
 @pytest.mark.filterwarnings("error::summaries.DamageWarning")
@@ -268,8 +291,16 @@ def test_mistakes_say_what_there_is(tmp_path):
         read_run(tmp_path / "train").images("loss")
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    header = Event(source_metadata={"writer": 'stepkeeper {"format": 2}'})
+@pytest.mark.parametrize("fields", ['"format": 2', '"format": 99, "stream": "a"'])
+def test_a_newer_format_is_refused(tmp_path, fields):
+    header = Event(source_metadata={"writer": f"stepkeeper {{{fields}}}"})
     write_foreign(tmp_path / "tfevents", [header])
     with pytest.raises(ValueError, match="upgrade"):
         read_run(tmp_path)
+
+
+def test_a_header_may_lack_optional_fields_and_have_unknown_ones(tmp_path):
+    fields = '{"format": 1, "suffix": "", "stream": "a", "offset": 0, "later": true}'
+    header = Event(source_metadata={"writer": f"stepkeeper {fields}"})
+    write_foreign(tmp_path / "tfevents", [header, point(3)])
+    assert steps(tmp_path) == [3]

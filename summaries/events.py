@@ -16,13 +16,16 @@ _wall_time_then_step = struct.Struct("<BdB").pack
 _float32 = struct.Struct("<f").pack
 
 
-def record(step: int = 0, **fields: Any) -> bytes:
-    """Returns the record of an `Event` with these fields, dated now."""
-    return frame(Event(wall_time=time.time(), step=step, **fields).SerializeToString())
+def record(step: int = 0, wall_time: float | None = None, **fields: Any) -> bytes:
+    """Returns the record of an `Event` with these fields, by default dated now."""
+    wall_time = time.time() if wall_time is None else wall_time
+    return frame(Event(wall_time=wall_time, step=step, **fields).SerializeToString())
 
 
-def summary_record(values: Iterable[Summary.Value], step: int) -> bytes:
-    return record(step, summary={"value": values})
+def summary_record(
+    values: Iterable[Summary.Value], step: int, wall_time: float | None = None
+) -> bytes:
+    return record(step, wall_time, summary={"value": values})
 
 
 def bytes_field(number: int, content: bytes) -> bytes:

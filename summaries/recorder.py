@@ -6,17 +6,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from summaries import events, tensors, tracing
+from summaries import tensors, tracing
+from summaries.entries import Entry, naming
 from summaries.folders import LocalFolder, Location, open_folder
 from summaries.history import Position
 from summaries.log import EventLog
 from summaries.relay import Relay
 
-_T = TypeVar("_T")
 Encoder = Callable[..., Sequence[Summary.Value]]
 
 # One for all writers, and taken around a fork, so that no child inherits it locked.
@@ -177,16 +177,16 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _record(self, encode: Encoder, tag: str, step: Any, *inputs: Any) -> None:
+    def _record(self, encode: Encoder, entry: Entry, *inputs: Any) -> None:
         """Logs `encode(tag, *inputs)`: now, or each time that the graph being traced runs."""
         if self._log is None:
             return
-        log, every = self._log, self._traced_every
+        log, every, tag, step = self._log, self._traced_every, entry.tag, entry.step
         check = functools.partial(naming, tag, encode, tag)
 
         def write(step: int, *inputs: Any) -> None:
             if step % (every or self._every) == 0 and (values := check(*inputs)):
-                log.append(events.summary_record(values, step))
+                log.append(entry.record(values, step))
 
         if tracing.active():
             step = self.step_tensor if step is None else step
@@ -209,14 +209,6 @@ class Recorder:
     def _drain(self) -> None:
         if self._relay:
             self._relay.drain()
-
-
-def naming(tag: str, function: Callable[..., _T], *args: Any) -> _T:
-    """Returns `function(*args)`, and adds the tag to its errors."""
-    try:
-        return function(*args)
-    except ValueError as error:
-        raise ValueError(f"Cannot log {tag!r}: {error}.") from None
 
 
 def _checked_step(step: Any) -> int:

@@ -3,8 +3,8 @@
 import functools
 import sys
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 from summaries import events, projector, tracing
 from summaries.encoders import (
@@ -19,7 +19,29 @@ from summaries.encoders import (
     model,
     pr_curve,
 )
-from summaries.recorder import Encoder, Recorder, naming
+from summaries.entries import checked_entry, naming, tag_of
+from summaries.recorder import Encoder, Recorder
+
+_F = TypeVar("_F", bound=Callable[..., None])
+_LOWEST_AUDIBLE_RATE = 1000
+
+
+def _warn_of_step(method: str, argument: str) -> None:
+    """Other libraries take the step as the third argument."""
+    warnings.warn(
+        f"The third argument of {method}() is {argument}, not the step. Pass a step by name, as step=.",
+        stacklevel=3,
+    )
+
+
+def _warning_of_a_positional_step(image: _F) -> _F:
+    @functools.wraps(image)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        if args[2:] and (isinstance(args[2], int) or getattr(args[2], "shape", None) == ()):
+            _warn_of_step("image", "bad_color")
+        image(self, *args, **kwargs)
+
+    return cast(_F, checked)
 
 
 @tracing.unconverted
@@ -28,23 +50,42 @@ class SummaryWriter(Recorder):
 
     Values may come from Python, NumPy, TensorFlow, Keras, PyTorch or JAX, and are encoded during
     the call. `family` makes the tag `family/name`; `step` overrides `global_step`.
+    `walltime` dates a value, in seconds since 1970, and `description` is Markdown that TensorBoard
+    shows beside its tag.
 
     Args:
         logdir: A folder or an fsspec URL. None makes a writer that writes nothing.
         max_queue: How many events are buffered, for two seconds at most. 0 writes through.
         flush_secs: The time between forced commits to disk, or between uploads.
         filename_suffix: Ends the files' names, and tells writers on one folder apart.
+
+    Example:
+        >>> from summaries import read_run
+        >>> with SummaryWriter("runs/a") as writer:
+        ...     for loss in (0.5, 0.25):
+        ...         writer.scalar("loss", loss)
+        ...         writer.step()
+        >>> read_run("runs/a").scalars("loss").values.tolist()
+        [0.5, 0.25]
     """
 
     def scalar(
-        self, name: str, tensor: Any, family: str | None = None, *, step: Any = None
+        self,
+        name: str,
+        tensor: Any,
+        family: str | None = None,
+        *,
+        step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs one number, as float32."""
-        tag = name if family is None and type(name) is str and name else _tag(name, family)
-        if self._log is None or tracing.active():
-            self._record(basic.scalar, tag, step, tensor)
+        if self._log is None or walltime is not None or description or tracing.active():
+            entry = checked_entry(name, family, step, walltime, description)
+            self._record(basic.scalar, entry, tensor)
             return
         # The same as `_record` does, without its layers: this is the call that loops make most.
+        tag = name if family is None and type(name) is str and name else tag_of(name, family)
         if step is None and self._step_tensor is None:
             step = self._step
         elif type(step) is not int or not -(2**63) <= step < 2**63:
@@ -55,7 +96,12 @@ class SummaryWriter(Recorder):
             self._log.append(events.scalar_record(tag, tensor, step))
 
     def scalars(
-        self, mapping: Mapping[str, Any], family: str | None = None, *, step: Any = None
+        self,
+        mapping: Mapping[str, Any],
+        family: str | None = None,
+        *,
+        step: Any = None,
+        walltime: float | None = None,
     ) -> None:
         """Logs each number of a dict under its key."""
         if not isinstance(mapping, Mapping):
@@ -64,9 +110,9 @@ class SummaryWriter(Recorder):
             if (step := self._due(family or "scalars", step)) is None:
                 return
             # All are checked first, so that a bad entry logs none of them.
-            mapping = {k: naming(_tag(k, family), basic.number, v) for k, v in mapping.items()}
+            mapping = {k: naming(tag_of(k, family), basic.number, v) for k, v in mapping.items()}
         for name, value in mapping.items():
-            self.scalar(name, value, family, step=step)
+            self.scalar(name, value, family, step=step, walltime=walltime)
 
     def histogram(
         self,
@@ -76,11 +122,14 @@ class SummaryWriter(Recorder):
         *,
         buckets: int = 30,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs the distribution of a tensor's finite values."""
-        tag = _tag(name, family)
-        self._record(histogram.histogram, tag, step, tensor, buckets, self._warn_non_finite)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(histogram.histogram, entry, tensor, buckets, self._warn_non_finite)
 
+    @_warning_of_a_positional_step
     def image(
         self,
         name: str,
@@ -92,6 +141,8 @@ class SummaryWriter(Recorder):
         value_range: tuple[float, float] | None = None,
         channels_first: bool = False,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs an image of shape HW or HWC, or the first `max_images` of NHWC.
 
@@ -99,7 +150,8 @@ class SummaryWriter(Recorder):
         Non-finite pixels get `bad_color`, in levels from 0 to 255: by default red.
         """
         options = bad_color, max_images, value_range, channels_first
-        self._record(image.image, _tag(name, family), step, tensor, *options)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(image.image, entry, tensor, *options)
 
     def audio(
         self,
@@ -110,12 +162,17 @@ class SummaryWriter(Recorder):
         family: str | None = None,
         *,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs sound of shape [frames], [batch, frames] or [batch, frames, channels].
 
         Floats are clipped to -1..1. Integers span the range of their type.
         """
-        self._record(audio.audio, _tag(name, family), step, tensor, sample_rate, max_outputs)
+        if isinstance(sample_rate, int) and 0 < sample_rate < _LOWEST_AUDIBLE_RATE:
+            _warn_of_step("audio", "sample_rate")
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(audio.audio, entry, tensor, sample_rate, max_outputs)
 
     def generic(
         self,
@@ -125,13 +182,26 @@ class SummaryWriter(Recorder):
         family: str | None = None,
         *,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs any tensor, exactly. `metadata` is a `SummaryMetadata` or any string."""
-        self._record(basic.generic, _tag(name, family), step, tensor, metadata)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(basic.generic, entry, tensor, metadata)
 
-    def text(self, name: str, text: Any, family: str | None = None, *, step: Any = None) -> None:
+    def text(
+        self,
+        name: str,
+        text: Any,
+        family: str | None = None,
+        *,
+        step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
+    ) -> None:
         """Logs Markdown: a string, or a list or table of strings."""
-        self._record(basic.text, _tag(name, family), step, text)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(basic.text, entry, text)
 
     def hparams(self, config: Any, *, step: Any = None) -> None:
         """Logs this run's settings: a dict, dataclass or Namespace, which may be nested."""
@@ -157,10 +227,13 @@ class SummaryWriter(Recorder):
         thresholds: int = 201,
         weights: Any = None,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs precision against recall, for labels of 0 or 1 and predictions between them."""
         inputs = labels, predictions, thresholds, weights
-        self._record(pr_curve.pr_curve, _tag(name, family), step, *inputs)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(pr_curve.pr_curve, entry, *inputs)
 
     def figure(
         self,
@@ -170,10 +243,13 @@ class SummaryWriter(Recorder):
         *,
         close: bool = True,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs a matplotlib figure as an image, and closes it even if this step is skipped."""
         tracing.refuse("figure()")
-        self._record(image.figure, _tag(name, family), step, figure)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(image.figure, entry, figure)
         if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
             pyplot.close(figure)
 
@@ -188,10 +264,13 @@ class SummaryWriter(Recorder):
         value_range: tuple[float, float] | None = None,
         channels_first: bool = False,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs frames of shape THW, THWC or NTHWC as a GIF. Values are taken as by `image`."""
         options = fps, max_outputs, value_range, channels_first
-        self._record(image.video, _tag(name, family), step, tensor, *options)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(image.video, entry, tensor, *options)
 
     def mesh(
         self,
@@ -203,16 +282,25 @@ class SummaryWriter(Recorder):
         *,
         config: Mapping[str, Any] | None = None,
         step: Any = None,
+        walltime: float | None = None,
+        description: str | None = None,
     ) -> None:
         """Logs points or triangles, each input [n, 3] or [batch, n, 3]. `config` is three.js's."""
-        self._record(mesh.mesh, _tag(name, family), step, vertices, faces, colors, config)
+        entry = checked_entry(name, family, step, walltime, description)
+        self._record(mesh.mesh, entry, vertices, faces, colors, config)
 
     def weights(
-        self, module: Any, family: str | None = "weights", *, buckets: int = 30, step: Any = None
+        self,
+        module: Any,
+        family: str | None = "weights",
+        *,
+        buckets: int = 30,
+        step: Any = None,
+        walltime: float | None = None,
     ) -> None:
         """Logs a histogram of each weight of a model, or of a list or dict of variables."""
         for name, weight in naming(family or "weights", model.named_weights, module).items():
-            self.histogram(name, weight, family, buckets=buckets, step=step)
+            self.histogram(name, weight, family, buckets=buckets, step=step, walltime=walltime)
 
     def graph(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         """Logs the graph of a `tf.function` or Keras model, traced on the other arguments.
@@ -232,13 +320,18 @@ class SummaryWriter(Recorder):
         images: Any = None,
         family: str | None = None,
         *,
+        channels_first: bool = False,
         step: Any = None,
     ) -> None:
-        """Logs [n, width] vectors for the projector, with n labels (or columns) and n images."""
+        """Logs [n, width] vectors for the projector, with n labels (or columns) and n images.
+
+        Images are NHW, NHWC or NCHW. The last needs `channels_first` only if they are at most four
+        pixels wide.
+        """
         tracing.refuse("embedding()")
-        tag = _tag(name, family)
+        tag = tag_of(name, family)
         if self._log and (step := self._due(tag, step)) is not None:
-            inputs = tag, step, projector.ASSETS, vectors, labels, images
+            inputs = tag, step, projector.ASSETS, vectors, labels, images, channels_first
             value, files = naming(tag, embedding.embedding, *inputs)
             job = functools.partial(projector.add, entry=value.tensor.string_val[0], files=files)
             self._log.append_with(events.summary_record([value], step), job)
@@ -258,9 +351,3 @@ class SummaryWriter(Recorder):
             self._warned.add(tag)
             message = f"The histogram {tag!r} leaves out {count} values that are NaN or infinite."
             warnings.warn(message, RuntimeWarning, stacklevel=7)
-
-
-def _tag(name: str, family: str | None) -> str:
-    if not isinstance(name, str) or not name or not isinstance(family, str | None):
-        raise ValueError(f"A tag is text that is not empty; got {name=!r:.60}, {family=!r:.60}.")
-    return f"{family}/{name}" if family else str(name)

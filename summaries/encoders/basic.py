@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 
-from summaries import tensors
+from summaries import decoders, tensors
 
 
 def number(value: Any) -> float:
@@ -45,6 +45,14 @@ def plugin_value(tag: str, plugin: str, array: np.ndarray, content: bytes = b"")
         data_class=summary_pb2.DATA_CLASS_TENSOR,
     )
     return Summary.Value(tag=tag, metadata=metadata, tensor=tensors.to_proto(array))
+
+
+def describe(value: Summary.Value, description: str) -> None:
+    """Adds the Markdown that TensorBoard shows beside a tag."""
+    # Its Rust loader keeps the metadata of an old-style value only if that is complete.
+    if not value.HasField("tensor") and (kind := decoders.kind_of(value, None)):
+        value.metadata.CopyFrom(decoders.implied_metadata(kind))
+    value.metadata.summary_description = description
 
 
 def tag_items(tag: str, items: np.ndarray, batched: bool, limit: int) -> list[tuple[str, Any]]:

@@ -244,6 +244,8 @@ def test_generic_takes_metadata_as_a_message_or_any_string(writer):
         ("scalar", 1j, {}, "real numbers, got complex"),
         ("scalar", 1, {"step": 2**63}, "fits int64"),
         ("scalar", 1, {"step": 1.5}, "fits int64, got float 1.5"),
+        ("scalar", 1, {"walltime": np.nan}, "walltime"),
+        ("scalar", 1, {"description": 5}, "description"),
         ("histogram", [[1], [1, 2]], {}, "an array, got a list"),
         ("histogram", [1], {"buckets": 0}, "buckets.*got 0"),
         ("image", np.zeros((3, 8, 8)), {}, r"channels_first=True.*\(3, 8, 8\)"),
@@ -296,3 +298,29 @@ def test_values_of_other_frameworks_are_taken(writer, library):
     writer.image("i", module.ones((3, 1, 1), **options), channels_first=True)
     assert back(writer).Scalars("x")[0].value == 1
     assert pixels(back(writer), "i") == [[[255, 255, 255]]]
+
+
+@pytest.mark.parametrize("kind", ["scalar", "histogram", "text", "video", "figure"])
+@pytest.mark.parametrize("step", [0, 5])
+def test_a_step_in_tensorboardxs_place_is_refused_with_the_remedy(writer, kind, step):
+    with pytest.raises(ValueError, match="by name, as step="):
+        getattr(writer, kind)("tag", 1, step)
+
+
+@pytest.mark.filterwarnings("error")
+def test_where_that_place_takes_a_number_the_call_works_and_warns(writer):
+    with pytest.warns(UserWarning, match="bad_color, not the step") as caught:
+        writer.image("i", [[np.nan]], 5)
+    with pytest.warns(UserWarning, match="sample_rate, not the step"):
+        writer.audio("a", [0], 5)
+    writer.image("by name", [[0]], bad_color=5)
+    writer.image("a colour", [[0]], (5, 5, 5))
+    assert caught[0].filename == __file__
+    assert pixels(back(writer), "i") == [[5]]
+
+
+def test_a_value_can_be_dated(writer):
+    writer.scalars({"x": 1}, walltime=0)
+    writer.histogram("h", [1], walltime=12.5)
+    reader = back(writer)
+    assert (reader.Scalars("x")[0].wall_time, reader.Histograms("h")[0].wall_time) == (0, 12.5)

@@ -100,3 +100,12 @@ def test_weights_get_distinct_tags_that_are_the_same_for_a_rebuilt_model(writer)
     assert [h.counts.sum() for h in run.histograms(tags[0]).values] == [6, 6]
     with pytest.raises(ValueError, match="built model"):
         writer.weights(keras.layers.Dense(1))
+
+
+@pytest.mark.parametrize("width", [2, 8])
+def test_thumbnails_may_have_their_channels_first(writer, tmp_path, width):
+    images = np.random.default_rng(0).random((2, 5, width, 3))
+    writer.embedding("last", np.eye(2), images=images)
+    first = np.moveaxis(images, 3, 1)
+    writer.embedding("first", np.eye(2), images=first, channels_first=width <= 4)
+    assert len(list(tmp_path.glob("embeddings/*.png"))) == 1  # files are named by content

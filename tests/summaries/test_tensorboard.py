@@ -8,8 +8,11 @@ import pytest
 
 from summaries import SummaryWriter
 from tests.support.tensorboard import serve
+from trainers.folder import RunFolder
 
 KINDS = ("histograms", "images", "audio", "text")
+# As raw floats, these start with a line of valid text.
+TEXTLIKE = {"random": np.random.default_rng(199).normal(size=(100, 16)), "zeros": np.zeros((2, 3))}
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["rust", "python"])
@@ -18,6 +21,8 @@ def server(request, tmp_path_factory):
     for _ in restart_twice(root / "cold"):
         pass
     log_other_kinds(root / "kinds")
+    log_described(root / "described")
+    record_two_configs(root / "rerun")
     with serve(root, load_fast=request.param) as board:
         yield board, root
 
@@ -63,8 +68,30 @@ def log_other_kinds(logdir):
         writer.hparams({"optimizer": {"rate": np.float32(0.1)}, "sizes": [1, 2], "seed": None})
         writer.layout({"all": {"both": ["x", "y"]}})
         writer.embedding("words", np.eye(3), ["a\tb", " ", "c"], np.zeros((3, 2, 2)))
+        for name, vectors in TEXTLIKE.items():
+            writer.embedding(name, vectors)
         writer.mesh("shape", np.eye(3), [[0, 1, 2]], np.eye(3))
         writer.scalar("x", 1)
+
+
+def log_described(logdir):
+    with SummaryWriter(logdir) as writer:
+        options = {"description": "*why*", "walltime": 1234.5}
+        writer.scalar("scalars", 1, **options)
+        writer.histogram("histograms", [1], **options)
+        writer.image("images", [[1]], **options)
+        writer.audio("audio", [1], 8000, **options)
+
+
+def record_two_configs(logdir):
+    RunFolder(logdir).record_config({"rate": 1000, "dropped": True})
+    RunFolder(logdir).record_config({"rate": 0.1})
+
+
+def hparams(board, run):
+    request = json.dumps({"sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]})
+    groups = board.get("hparams", "session_groups", request=request)["sessionGroups"]
+    return next((group for group in groups if group["name"] == run), {})
 
 
 def expect(board, run, curves):
@@ -100,9 +127,7 @@ def test_the_other_dashboards_get_their_data(server):
     assert category["chart"][0]["multiline"]["tag"] == ["^x$", "^y$"]
     assert len(board.get("mesh", "meshes", run="kinds", tag="shape", sample=0)) == 3
 
-    request = json.dumps({"sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]})
-    groups = board.get("hparams", "session_groups", request=request)["sessionGroups"]
-    (group,) = (group for group in groups if group["name"] == "kinds")
+    group = hparams(board, "kinds")
     assert group["hparams"] == {"optimizer.rate": 0.1, "sizes": "[1, 2]", "seed": "None"}
     assert [(m["name"]["tag"], m["value"]) for m in group["metricValues"]] == [("x", 1)]
 
@@ -111,3 +136,19 @@ def test_the_other_dashboards_get_their_data(server):
     assert board.fetch("data/plugin/projector/tensor", **which) == np.eye(3, dtype="f4").tobytes()
     assert board.fetch("data/plugin/projector/metadata", **which) == b"a b\n' '\nc\n"
     assert board.fetch("data/plugin/projector/sprite_image", **which).startswith(b"\x89PNG")
+    for name, vectors in TEXTLIKE.items():
+        served = board.fetch("data/plugin/projector/tensor", run="kinds", name=f"{name}:00000000")
+        assert served == vectors.astype("f4").tobytes()
+
+
+def test_descriptions_and_times_are_shown(server):
+    board, _ = server
+    for kind in ("scalars", "histograms", "images", "audio"):
+        board.wait_for(lambda kind=kind: board.steps("described", kind, kind), [0])
+        assert "<em>why</em>" in board.get(kind, "tags")["described"][kind]["description"]
+    assert board.get("scalars", "scalars", run="described", tag="scalars") == [[1234.5, 0, 1]]
+
+
+def test_the_hparams_tab_shows_the_config_that_ran_last(server):
+    board, _ = server
+    board.wait_for(lambda: hparams(board, "rerun").get("hparams"), {"rate": 0.1})

@@ -29,7 +29,8 @@ _LOWEST_AUDIBLE_RATE = 1000
 def _warn_of_step(method: str, argument: str) -> None:
     """Other libraries take the step as the third argument."""
     warnings.warn(
-        f"The third argument of {method}() is {argument}, not the step. Pass a step by name, as step=.",
+        f"The third argument of {method}() is {argument}, not the step. "
+        "Pass a step by name, as step=.",
         stacklevel=3,
     )
 

@@ -47,7 +47,7 @@ def embedding(
 
 
 def _vectors(matrix: np.ndarray) -> tuple[bytes, str]:
-    """The projector tries text first, and takes raw floats only if their first line is not UTF-8."""
+    """The projector tries text first, and raw floats only if their first line is not UTF-8."""
     raw = matrix.tobytes()
     try:
         raw.partition(b"\n")[0].decode()

@@ -27,10 +27,13 @@ def read(path: Path, size: tuple[int, int] | None = None) -> np.ndarray:
             raise files.fault(path, cause) from None
     if not 0 <= grey.min() <= grey.max() <= 1:
         raise files.fault(path, "its pixels fit neither 16 bits nor 0 to 1; save it as PNG.")
-    if size is not None and grey.shape != tuple(size):
-        resized = Image.fromarray(grey).resize(size[::-1], Image.Resampling.BILINEAR)
-        grey = np.clip(np.asarray(resized), 0, 1)
-    return grey
+    return grey if size is None else resize(grey, size)
+
+
+def resize(grey: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Stretches a grey picture to (height, width)."""
+    resized = Image.fromarray(grey).resize(size[::-1], Image.Resampling.BILINEAR)
+    return np.clip(np.asarray(resized), 0, 1)
 
 
 def _grey(image: Image.Image) -> np.ndarray:

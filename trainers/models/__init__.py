@@ -12,7 +12,6 @@ A model's module has:
 """
 
 import contextlib
-import dataclasses
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -46,11 +45,12 @@ def load(name: str) -> ModuleType:
 
 def make_trainer(name: str, config: Any, *, seed: int = 0, **options: Any) -> "Trainer":
     """Seeds and builds a model, and records with its run what is needed to build it again."""
+    from trainers.models import configs
     from trainers.seeding import set_seed
 
     model = load(name)
     set_seed(seed)
-    recorded = {"model": name, "seed": seed, **dataclasses.asdict(config)}
+    recorded = configs.record(name, seed, config, options.get("logdir"))
     strategy = options.get("strategy")
     with strategy.scope() if strategy else contextlib.nullcontext():
         return model.build(config, config=recorded, **options)

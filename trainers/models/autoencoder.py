@@ -13,8 +13,8 @@ import tensorflow as tf
 from PIL import Image
 
 from trainers import Evaluator, Report, Trainer
-from trainers.datasets import idx, pictures
-from trainers.models.common import Facts, announce, grid, require_positive
+from trainers.datasets import drawings, idx
+from trainers.models.common import Metadata, announce, grid, require_positive
 from trainers.models.curvature import KFAC, LBFGS, Tensors, line_search
 from trainers.models.trained import Trained
 
@@ -83,7 +83,8 @@ def build(config: Config, /, **options: Any) -> Trainer:
     # Start from the mean image, or the first long steps saturate the code in order to draw it.
     mean = np.clip(train.mean(axis=0), 0.01, 0.99)
     weights[-1][-1].assign(np.log(mean / (1 - mean)))
-    state: dict[str, Any] = {"weights": weights, "facts": Facts(size=size)}
+    metadata = Metadata(size=size, framing=list(drawings.measure(data.train_images)))
+    state: dict[str, Any] = {"weights": weights, "facts": metadata}
     if config.method == "lbfgs":
         state["method"] = LBFGS(weights, config.history)
     elif config.method == "kfac":
@@ -137,13 +138,11 @@ def predict(
     """Prints the code of each picture, and draws the pictures above their reconstructions.
 
     Args:
-        images: Picture files, light on dark like the training images.
+        images: Picture files. Each is cropped, centred and shaded as the training images were.
         out: The picture file to write.
     """
-    if not images:
-        raise ValueError("Name one or more picture files to encode.")
-    size = tuple(run.facts["size"])
-    given = np.stack([pictures.read(path, size).ravel() for path in images])
+    size = tuple(run.metadata["size"])
+    given = run.read_images(images).reshape(len(images), -1) / np.float32(255)
     if out.exists() and any(map(out.samefile, images)):
         raise ValueError(f"{out} is one of the pictures to encode; give another --out.")
     run.restore(weights=(weights := make_weights(run.config, math.prod(size))))

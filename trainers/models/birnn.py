@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from trainers import Evaluator, Report, Trainer
-from trainers.datasets import idx, pictures
-from trainers.models.common import Facts, announce, require_positive
+from trainers.datasets import drawings, idx
+from trainers.models.common import Metadata, announce, require_positive, use_cudnn
 from trainers.models.mnist import score
 from trainers.models.trained import Trained
 
@@ -46,11 +46,15 @@ class Config:
 class Classifier(keras.Model):
     """From sequences [batch, time, width], padded at the end, and their lengths, to logits."""
 
-    def __init__(self, config: Config, width: int, classes: int) -> None:
+    def __init__(
+        self, config: Config, width: int, classes: int, cudnn: bool | str = "auto"
+    ) -> None:
         super().__init__()
         cell = {"lstm": keras.layers.LSTM, "gru": keras.layers.GRU}[config.cell]
         self.stack = [
-            keras.layers.Bidirectional(cell(config.hidden, return_sequences=inner), config.merge)
+            keras.layers.Bidirectional(
+                cell(config.hidden, return_sequences=inner, use_cudnn=cudnn), config.merge
+            )
             for inner in [True] * (config.layers - 1) + [False]
         ]
         for layer in self.stack:  # Or Keras warns that they ignore the mask, which they do not.
@@ -89,7 +93,7 @@ def build(config: Config, /, **options: Any) -> Trainer:
     train = (*as_sequences(data.train_images, config.lines), data.train_labels)
     test = (*as_sequences(data.test_images, config.lines), data.test_labels)
     width = train[0].shape[2]
-    model = Classifier(config, width, len(data.classes))
+    model = Classifier(config, width, len(data.classes), use_cudnn(options))
     rate = keras.optimizers.schedules.ExponentialDecay(config.learning_rate, 600, config.decay)
     optimizer = keras.optimizers.Adam(rate, global_clipnorm=1.0)
 
@@ -120,8 +124,9 @@ def build(config: Config, /, **options: Any) -> Trainer:
         "evaluate": Evaluator(eval_step, tf.data.Dataset.from_tensor_slices(test).batch(250)),
         "hooks": [show_classes],
     }
-    facts = Facts(size=data.train_images.shape[1:], width=width, classes=data.classes)
-    state = {"model": model, "optimizer": optimizer, "facts": facts}
+    size, framing = data.train_images.shape[1:], list(drawings.measure(data.train_images))
+    metadata = Metadata(size=size, width=width, classes=data.classes, framing=framing)
+    state = {"model": model, "optimizer": optimizer, "facts": metadata}
     return Trainer(train_step, shuffled.batch(config.batch_size), state, **defaults | options)
 
 
@@ -133,25 +138,15 @@ def predict(run: Trained, images: tuple[Path, ...], /, *, embed: bool = False) -
     """Classifies pictures.
 
     Args:
-        images: Picture files. One with a light background is inverted.
+        images: Picture files. Each is cropped, centred and shaded as the training images were.
         embed: Print each picture's embedding instead.
     """
-    if not images:
-        raise ValueError("Name one or more picture files to classify.")
-    classes = run.facts["classes"]
-    run.restore(model=(model := Classifier(run.config, run.facts["width"], len(classes))))
-    inks = np.stack([_ink(pictures.read(path, tuple(run.facts["size"]))) for path in images])
-    embeddings = model.embed(*as_sequences(inks, run.config.lines)).numpy()
+    pixels, classes = run.read_images(images), run.metadata["classes"]
+    run.restore(model=(model := Classifier(run.config, run.metadata["width"], len(classes))))
+    embeddings = model.embed(*as_sequences(pixels, run.config.lines)).numpy()
     probabilities = tf.nn.softmax(model.head(embeddings)).numpy()
     for path, embedding, chances in zip(images, embeddings, probabilities, strict=True):
         if embed:
             print(path, *(f"{value:.6g}" for value in embedding), sep="\t")
         else:
             print(f"{path}\t{classes[chances.argmax()]}\t{chances.max():.3f}")
-
-
-def _ink(grey: np.ndarray) -> np.ndarray:
-    """From 0 to 255, light on black. Faint pixels are blanked, or no line would be blank."""
-    paper = np.median(np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]]))
-    ink = (paper - grey) / paper if paper > 0.5 else (grey - paper) / (1 - paper)
-    return np.where(ink < 0.1, 0, np.rint(255 * ink)).astype(np.uint8)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from trainers import Evaluator, Report, Trainer
 from trainers.datasets import colors
-from trainers.models.common import announce, grid, require_positive
+from trainers.models.common import announce, grid, require_positive, use_cudnn
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 300}
@@ -37,12 +37,13 @@ class Config:
             raise ValueError(f"--units is {self.units}; give one or more widths above 0.")
 
 
-def network(config: Config) -> keras.Model:
+def network(config: Config, cudnn: bool | str = "auto") -> keras.Model:
     """From bytes [batch, length], padded with 0, to colours [batch, 3] from 0 to 1."""
     names = keras.Input((None,), dtype="int32")
     x = keras.layers.Embedding(256, 32)(names)
     for units in config.units:
-        x = keras.layers.Dropout(config.dropout)(keras.layers.LSTM(units, return_sequences=True)(x))
+        x = keras.layers.LSTM(units, return_sequences=True, use_cudnn=cudnn)(x)
+        x = keras.layers.Dropout(config.dropout)(x)
     # The output at each name's last byte has seen no padding, so the LSTMs need no mask.
     last = keras.ops.count_nonzero(names, axis=1) - 1
     x = keras.ops.take_along_axis(x, last[:, None, None], axis=1)[:, 0]
@@ -63,7 +64,7 @@ def batches(names: Sequence[str], rgb: np.ndarray, size: int, shuffle: bool) -> 
 def build(config: Config, /, **options: Any) -> Trainer:
     data = colors.load(config.data)
     announce(data.source)
-    model = network(config)
+    model = network(config, use_cudnn(options))
     rate = keras.optimizers.schedules.ExponentialDecay(config.learning_rate, 150, 0.5)
     optimizer = keras.optimizers.Adam(rate, global_clipnorm=1.0)
     mean_color = np.float32(data.train_rgb.mean(axis=0) / 255)

@@ -2,22 +2,47 @@
 
 import math
 import sys
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
+from trainers import devices
 
-class Facts(dict[str, Any]):
+DataFormat = Literal["channels_last", "channels_first"]
+
+
+class Metadata(dict[str, Any]):
     """What `predict` must know of the data, such as a vocabulary. It goes in the state as "facts".
 
-    Its values are JSON values and NumPy arrays.
+    Its values are JSON values and NumPy arrays. Weights mean something only together with them, so
+    a run cannot go on with data that gives other values.
     """
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if changed := [key for key in state if key in self and not _same(self[key], state[key])]:
+            raise ValueError(
+                f"this data differs in its {' and '.join(changed)} from the data that the run was "
+                "trained on. Use that data, or train into another --logdir."
+            )
         self.update(state)
+
+
+Facts = Metadata  # The name that copies of the models import.
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, np.ndarray) and ours.dtype.kind == "f" and ours.shape == np.shape(theirs):
+        # Another processor may round a mean differently.
+        return np.allclose(ours, theirs, rtol=1e-6, atol=1e-12, equal_nan=True)
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_same(ours[k], theirs[k]) for k in ours)
+    return np.array_equal(ours, theirs)
 
 
 def announce(source: str) -> None:
@@ -30,6 +55,19 @@ def require_positive(config: Any, *names: str) -> None:
     for name in names:
         if not (value := getattr(config, name)) > 0:
             raise ValueError(f"--{name.replace('_', '-')} is {value}; give a number above 0.")
+
+
+def require_layout(data_format: DataFormat) -> None:
+    """Refuses transposed convolutions in a layout that the device lacks."""
+    if data_format == "channels_first" and not devices.gpu_count():
+        raise ValueError(
+            "A CPU has no transposed convolution for channels_first; leave --data-format out."
+        )
+
+
+def use_cudnn(options: Mapping[str, Any]) -> bool | str:
+    """For a recurrent layer. On a GPU Keras picks cuDNN's kernel, which XLA cannot compile."""
+    return False if options.get("mode") == "xla" else "auto"
 
 
 def grid(images: Any, columns: int | None = None) -> np.ndarray:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from trainers import Evaluator, Report, Trainer
 from trainers.datasets import idx, pictures
-from trainers.models.common import announce, grid, require_positive
+from trainers.models.common import DataFormat, announce, grid, require_layout, require_positive
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 500}
@@ -35,6 +35,8 @@ class Config:
     batch_size: int = 32
     learning_rate: float = 0.003
     """At first. It is a half of that after 500 steps, a third after 1000, and so on."""
+    data_format: DataFormat = "channels_last"
+    """The layout inside the network. channels_first may be faster on a GPU."""
 
     def __post_init__(self) -> None:
         require_positive(self, "noise", "filters", "refinements", "batch_size", "learning_rate")
@@ -49,29 +51,32 @@ def noisy_identity(shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
 
 
 def network(config: Config) -> keras.Model:
-    """From images [batch, height, width, 1], whose sides are multiples of 4, to the same."""
+    """From images of one channel, whose sides are multiples of 4, to the same."""
+    layout = {"data_format": config.data_format}
 
     def convolve(x: Any, filters: int, **options: Any) -> Any:
-        return keras.layers.Conv2D(filters, 3, padding="same", activation="relu", **options)(x)
+        return keras.layers.Conv2D(
+            filters, 3, padding="same", activation="relu", **layout | options
+        )(x)
 
-    noisy = keras.Input((None, None, 1))
+    noisy = keras.Input((None, None, 1) if "last" in config.data_format else (1, None, None))
     full = convolve(noisy, config.filters)
     half = convolve(full, 2 * config.filters, strides=2)
     x = convolve(convolve(half, 4 * config.filters, strides=2), 4 * config.filters)
-    for skipped in (half, full):
-        filters = skipped.shape[-1]
-        x = keras.layers.Conv2DTranspose(filters, 2, strides=2)(x)
+    for skipped, filters in (half, 2 * config.filters), (full, config.filters):
+        x = keras.layers.Conv2DTranspose(filters, 2, strides=2, **layout)(x)
         x = convolve(x + skipped, filters)
     for _ in range(config.refinements):
         x = convolve(x, config.filters, kernel_initializer=noisy_identity)
-    return keras.Model(noisy, keras.layers.Conv2D(1, 1)(x))
+    return keras.Model(noisy, keras.layers.Conv2D(1, 1, **layout)(x))
 
 
 def denoise(model: keras.Model, images: tf.Tensor) -> tf.Tensor:
     """Applies the network to images [batch, height, width] of any size."""
     height, width = images.shape[1:]
     padded = tf.pad(images, [(0, 0), (0, -height % 4), (0, -width % 4)])
-    return model(padded[..., None])[:, :height, :width, 0]
+    channel = 1 if getattr(model, "input_shape", (None, None))[1] else 3
+    return tf.squeeze(model(tf.expand_dims(padded, channel)), channel)[:, :height, :width]
 
 
 def hide(images: tf.Tensor, phase: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -102,6 +107,7 @@ def add_noise(clean: np.ndarray, deviation: float, seed: int = 0) -> np.ndarray:
 
 
 def build(config: Config, /, **options: Any) -> Trainer:
+    require_layout(config.data_format)
     data = idx.load(config.data)
     announce(f"{data.source}, with noise {config.noise}")
     # Training sees one noisy copy of each image, and never the image itself.

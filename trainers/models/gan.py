@@ -14,7 +14,14 @@ from PIL import Image
 from trainers import Evaluator, Report, Trainer
 from trainers.datasets import idx
 from trainers.models import mnist
-from trainers.models.common import Facts, announce, grid, require_positive
+from trainers.models.common import (
+    DataFormat,
+    Metadata,
+    announce,
+    grid,
+    require_layout,
+    require_positive,
+)
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 1000}
@@ -34,6 +41,8 @@ class Config:
     """At half the image's size. Both networks have twice as many at a quarter."""
     hidden: int = 256
     """The width of each network's dense layer."""
+    data_format: DataFormat = "channels_last"
+    """The layout inside the network. channels_first may be faster on a GPU."""
 
     def __post_init__(self) -> None:
         require_positive(self, "generator_rate", "discriminator_rate")
@@ -43,6 +52,12 @@ class Config:
 def make_generator(config: Config, size: tuple[int, int]) -> keras.Model:
     """From noise [batch, latent] to images [batch, height, width], -1 to 1."""
     height, width = (math.ceil(side / 4) for side in size)
+    layout, axis = {"data_format": config.data_format}, -1 if "last" in config.data_format else 1
+    double = {"kernel_size": 4, "strides": 2, "padding": "same", **layout}
+
+    def unflatten(x: tf.Tensor) -> tf.Tensor:
+        return keras.ops.moveaxis(tf.reshape(x, (-1, height, width, 2 * config.filters)), -1, axis)
+
     return keras.Sequential(
         [
             keras.Input((config.latent,)),
@@ -50,14 +65,14 @@ def make_generator(config: Config, size: tuple[int, int]) -> keras.Model:
             keras.layers.BatchNormalization(momentum=0.9),
             keras.layers.ReLU(),
             keras.layers.Dense(height * width * 2 * config.filters, use_bias=False),
-            keras.layers.Reshape((height, width, 2 * config.filters)),
-            keras.layers.BatchNormalization(momentum=0.9),
+            keras.layers.Lambda(unflatten),
+            keras.layers.BatchNormalization(axis, momentum=0.9),
             keras.layers.ReLU(),
-            keras.layers.Conv2DTranspose(config.filters, 4, 2, padding="same", use_bias=False),
-            keras.layers.BatchNormalization(momentum=0.9),
+            keras.layers.Conv2DTranspose(config.filters, use_bias=False, **double),
+            keras.layers.BatchNormalization(axis, momentum=0.9),
             keras.layers.ReLU(),
-            keras.layers.Conv2DTranspose(1, 4, 2, padding="same", activation="tanh"),
-            keras.layers.Cropping2D(((0, 4 * height - size[0]), (0, 4 * width - size[1]))),
+            keras.layers.Conv2DTranspose(1, activation="tanh", **double),
+            keras.layers.Cropping2D(((0, -size[0] % 4), (0, -size[1] % 4)), **layout),
             keras.layers.Reshape(size),
         ]
     )
@@ -65,15 +80,17 @@ def make_generator(config: Config, size: tuple[int, int]) -> keras.Model:
 
 def make_discriminator(config: Config, size: tuple[int, int]) -> keras.Model:
     """From images to the logit [batch, 1] of their being real."""
+    layout, axis = {"data_format": config.data_format}, -1 if "last" in config.data_format else 1
+    halve = {"kernel_size": 4, "strides": 2, "padding": "same", **layout}
     return keras.Sequential(
         [
             keras.Input(size),
-            keras.layers.Reshape((*size, 1)),
-            keras.layers.Conv2D(config.filters, 4, 2, padding="same", activation="leaky_relu"),
-            keras.layers.Conv2D(2 * config.filters, 4, 2, padding="same", use_bias=False),
-            keras.layers.BatchNormalization(momentum=0.9),
+            keras.layers.Reshape((*size, 1) if axis == -1 else (1, *size)),
+            keras.layers.Conv2D(config.filters, activation="leaky_relu", **halve),
+            keras.layers.Conv2D(2 * config.filters, use_bias=False, **halve),
+            keras.layers.BatchNormalization(axis, momentum=0.9),
             keras.layers.LeakyReLU(0.2),
-            keras.layers.Flatten(),
+            keras.layers.Flatten(**layout),
             keras.layers.Dense(config.hidden, use_bias=False),
             keras.layers.BatchNormalization(momentum=0.9),
             keras.layers.LeakyReLU(0.2),
@@ -108,6 +125,7 @@ def paint(generator: keras.Model, noise: np.ndarray) -> np.ndarray:
 
 
 def build(config: Config, /, **options: Any) -> Trainer:
+    require_layout(config.data_format)
     data = idx.load(config.data)
     announce(data.source)
     size = data.train_images.shape[1:]
@@ -152,7 +170,7 @@ def build(config: Config, /, **options: Any) -> Trainer:
         "discriminator": discriminator,
         "generator_optimizer": generator_optimizer,
         "discriminator_optimizer": discriminator_optimizer,
-        "facts": Facts(size=size),
+        "facts": Metadata(size=size),
     }
     trainer = Trainer(train_step, train, state, **defaults | options)
     return trainer
@@ -185,7 +203,7 @@ def predict(
     """
     if count < 1 or seed < 0:
         raise ValueError(f"--count is {count} and --seed {seed}; they start from 1 and from 0.")
-    size = tuple(run.facts["size"])
+    size = tuple(run.metadata["size"])
     run.restore(generator=(generator := make_generator(run.config, size)))
     noise = draw_noise(2 if walk else count, run.config.latent, seed)
     images = paint(generator, between(noise[0], noise[1], count) if walk else noise)
@@ -197,11 +215,11 @@ def predict(
 
 def _print_classes(judge: Trained, images: np.ndarray) -> None:
     size = images.shape[1:]
-    if judge.name != "mnist" or tuple(judge.facts["size"]) != size:
+    if judge.name != "mnist" or tuple(judge.metadata["size"]) != size:
         raise ValueError(f"{judge.folder} cannot judge; give a run of mnist on images of {size}.")
     logits = mnist.restore(judge).predict(images, batch_size=250, verbose=0)
     probabilities = tf.nn.softmax(logits).numpy()
     print("class\tsamples\tconfidence")
-    for label, name in enumerate(judge.facts["classes"]):
+    for label, name in enumerate(judge.metadata["classes"]):
         sureness = probabilities[probabilities.argmax(axis=1) == label, label]
         print(name, len(sureness), f"{sureness.mean():.3f}" if len(sureness) else "-", sep="\t")

@@ -31,6 +31,8 @@ class Config:
     """At first."""
     learning_rate: float = 0.1
     """Adam's, for the logarithms of those two."""
+    inner_optimizer: Literal["sgd", "momentum", "adam"] = "sgd"
+    """What the inner training uses. Its own state is differentiated through as well."""
 
     def __post_init__(self) -> None:
         require_positive(self, "inner_steps", "inner_rate", "weight_decay", "learning_rate")
@@ -45,7 +47,7 @@ class Task(tf.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.logs = tf.Variable(np.log([config.inner_rate, config.weight_decay]))
-        self.steps = config.inner_steps
+        self.steps, self.optimizer = config.inner_steps, config.inner_optimizer
         rng = np.random.default_rng(0)
         truth, scales = 0.5 * rng.normal(size=FEATURES), np.geomspace(2, 0.5, FEATURES)
         # Each row is multiplied by its label, -1 or 1, so a right answer has a positive logit.
@@ -57,15 +59,26 @@ class Task(tf.Module):
     def loss(self, weights: tf.Tensor, split: str = "validation") -> tf.Tensor:
         return tf.reduce_mean(tf.nn.softplus(-tf.linalg.matvec(self.rows[split], weights)))
 
-    def update(self, weights: tf.Tensor, logs: tf.Tensor) -> tf.Tensor:
+    def update(self, state: tf.Tensor, logs: tf.Tensor) -> tf.Tensor:
+        """One inner step. The state's rows are the weights, Adam's two moments and the count."""
+        weights, first, second, count = tf.unstack(state)
         rate, decay = tf.unstack(tf.exp(logs))
         with tf.GradientTape() as tape:
             tape.watch(weights)
             loss = self.loss(weights, "train")
-        return weights - rate * (tape.gradient(loss, weights) + decay * weights)
+        move = tape.gradient(loss, weights) + decay * weights
+        if self.optimizer == "momentum":
+            move = first = 0.9 * first + move
+        elif self.optimizer == "adam":
+            first, second = 0.9 * first + 0.1 * move, 0.999 * second + 0.001 * tf.square(move)
+            count = tf.stop_gradient(count + 1)
+            # Inside the root, epsilon also keeps the root's gradient finite.
+            move = first / (1 - 0.9**count) * tf.math.rsqrt(second / (1 - 0.999**count) + 1e-8)
+        return tf.stack([weights - rate * move, first, second, count])
 
     def fit(self, logs: tf.Tensor) -> tf.Tensor:
-        return self._repeat(lambda w: [self.update(w, logs)], tf.zeros(FEATURES, tf.float64))[0]
+        start = tf.zeros([4, FEATURES], tf.float64)
+        return self._repeat(lambda state: [self.update(state, logs)], start)[0][0]
 
     def reverse(self, logs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The validation loss and its gradient, by going back through all the steps."""
@@ -77,17 +90,18 @@ class Task(tf.Module):
     def forward(self, logs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The same, by carrying along how the weights change with each hyperparameter."""
 
-        def advance(weights: tf.Tensor, *tangents: tf.Tensor) -> list[tf.Tensor]:
+        def advance(state: tf.Tensor, *tangents: tf.Tensor) -> list[tf.Tensor]:
             carried = []
             for tangent, unit in zip(
                 tangents, tf.unstack(tf.eye(2, dtype=tf.float64)), strict=True
             ):
-                with tf.autodiff.ForwardAccumulator([weights, logs], [tangent, unit]) as changes:
-                    updated = self.update(weights, logs)
+                with tf.autodiff.ForwardAccumulator([state, logs], [tangent, unit]) as changes:
+                    updated = self.update(state, logs)
                 carried.append(changes.jvp(updated))
             return [updated, *carried]
 
-        weights, *tangents = self._repeat(advance, *tf.unstack(tf.zeros([3, FEATURES], tf.float64)))
+        states = self._repeat(advance, *tf.unstack(tf.zeros([3, 4, FEATURES], tf.float64)))
+        weights, *tangents = (state[0] for state in states)
         with tf.GradientTape() as tape:
             tape.watch(weights)
             loss = self.loss(weights)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -11,12 +11,14 @@ import tensorflow as tf
 
 from trainers import Evaluator, Report, Trainer, replica_loss
 from trainers.datasets import table
-from trainers.models.common import Facts, announce, require_positive
+from trainers.models.common import Metadata, announce, require_positive
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 5000}
 DOWNLOADS = {"data": "wine"}
 DISTRIBUTED = True
+
+ANSWERS = {"yes": True, "no": False, None: None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Config:
     batch_size: int = 64
     learning_rate: float = 0.1
     """At first. It is a half of that after 500 steps, a third after 1000, and so on."""
+    drop: tuple[str, ...] = ()
+    """Columns to leave out, by name or index. Those without numbers always are."""
+    decimal: str | None = None
+    """The table's decimal mark, a point or a comma, if its numbers could be read either way."""
+    header: Literal["yes", "no"] | None = None
+    """Whether the first row names the columns, if it could be data too, as years could."""
 
     def __post_init__(self) -> None:
         require_positive(self, "batch_size", "learning_rate")
@@ -48,16 +56,22 @@ def network(features: int) -> keras.Model:
     )
 
 
-def coefficients(model: keras.Model, facts: Facts) -> tuple[np.ndarray, float]:
+def coefficients(model: keras.Model, metadata: Metadata) -> tuple[np.ndarray, float]:
     """The weights and the bias in the table's own units."""
     kernel, bias = model.get_weights()
-    mean, scale = facts["mean"], facts["scale"]  # The target's come last.
+    mean, scale = metadata["mean"], metadata["scale"]  # The target's come last.
     weights = kernel[:, 0] * scale[-1] / scale[:-1]
     return weights, float(bias[0] * scale[-1] + mean[-1] - weights @ mean[:-1])
 
 
 def build(config: Config, /, **options: Any) -> Trainer:
-    data = generate() if config.data is None else table.read(config.data)
+    if config.data is not None:
+        header = ANSWERS[config.header]
+        data = table.read(config.data, drop=config.drop, decimal=config.decimal, header=header)
+    elif config.drop or config.decimal or config.header:
+        raise ValueError("--drop, --decimal and --header are for a table; name one with --data.")
+    else:
+        data = generate()
     target = data.column(config.target)
     features = [column for column in range(len(data.columns)) if column != target]
     if not features:
@@ -68,7 +82,9 @@ def build(config: Config, /, **options: Any) -> Trainer:
     mean, scale = values.mean(axis=0), np.where(np.ptp(values, axis=0), values.std(axis=0), 1)
     values = ((values - mean) / scale).astype(np.float32)
     names = [data.columns[column] for column in features]
-    facts = Facts(mean=mean, scale=scale, features=names, target=target, named=data.has_header)
+    metadata = Metadata(
+        mean=mean, scale=scale, features=names, target=target, named=data.has_header
+    )
 
     model = network(len(features))
     rate = keras.optimizers.schedules.InverseTimeDecay(config.learning_rate, 500, 1)
@@ -88,7 +104,7 @@ def build(config: Config, /, **options: Any) -> Trainer:
         return {"loss": tf.cast(mean_square, tf.float64) * scale[-1] ** 2}
 
     def show_weights(report: Report) -> None:
-        weights, bias = coefficients(model, facts)
+        weights, bias = coefficients(model, metadata)
         report.writer.scalars(dict(zip(names, weights, strict=True)), family="weights")
         report.writer.scalar("bias", bias)
 
@@ -99,7 +115,7 @@ def build(config: Config, /, **options: Any) -> Trainer:
         "evaluate_every": 1000,  # A small table's epoch is only a few steps.
         "save_every": 1000,
     }
-    state = {"model": model, "optimizer": optimizer, "facts": facts}
+    state = {"model": model, "optimizer": optimizer, "facts": metadata}
     train = rows.shuffle(len(rows)).batch(config.batch_size)
     return Trainer(train_step, train, state, **defaults | options)
 
@@ -108,27 +124,35 @@ def forward(state: Mapping[str, Any], rows: tf.Tensor) -> tf.Tensor:
     return state["model"](rows[:, :-1])
 
 
-def predict(run: Trained, tables: tuple[Path, ...] = (), /) -> None:
+def predict(
+    run: Trained,
+    tables: tuple[Path, ...] = (),
+    /,
+    *,
+    decimal: str | None = None,
+    header: Literal["yes", "no"] | None = None,
+) -> None:
     """Prints a prediction for each row of some tables or, given none, the coefficients.
 
     Args:
         tables: With the training table's columns, the target's optional. Headers may reorder them.
+        decimal: Their decimal mark, if their numbers could be read either way.
+        header: Whether their first row names the columns, if it could be data too.
     """
-    names = run.facts["features"]
+    names = run.metadata["features"]
     run.restore(model=(model := network(len(names))))
-    weights, bias = coefficients(model, run.facts)
+    weights, bias = coefficients(model, run.metadata)
     if not tables:
         for name, weight in zip([*names, "bias"], [*weights, bias], strict=True):
             print(f"{name}\t{weight:.6g}")
-    for data in map(table.read, tables):
-        if data.has_header and run.facts["named"]:
-            x = data.values[:, [data.column(name) for name in names]]
-        elif len(data.columns) == len(names) + 1:
-            x = np.delete(data.values, run.facts["target"], axis=1)
-        elif len(data.columns) == len(names):
-            x = data.values
-        else:
-            raise ValueError(
-                f"{data.source} should have the {len(names)} columns {', '.join(names)}."
-            )
+    for path in tables:
+        cells = table.Cells(path, ANSWERS[header])
+        columns = list(cells.numeric)
+        if cells.has_header and run.metadata["named"]:
+            columns = [cells.column(name) for name in names]
+        elif len(columns) == len(names) + 1 and not run.config.drop:
+            del columns[run.metadata["target"]]
+        elif len(columns) != len(names):
+            raise ValueError(f"{path} should have the {len(names)} columns {', '.join(names)}.")
+        x = cells.table(columns, decimal).values
         print(*(f"{value:.6g}" for value in x @ weights + bias), sep="\n")

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainers import Report, Trainer
-from trainers.models.common import Facts, announce, require_positive
+from trainers.models.common import Metadata, announce, require_positive
 from trainers.models.figures import plot
 from trainers.models.trained import Trained
 
@@ -105,8 +105,8 @@ def build(config: Config, /, **options: Any) -> Trainer:
     shape = config.length, config.measurements
     matrix = np.random.default_rng(0).standard_normal(shape, np.float32)
     matrix /= np.linalg.norm(matrix, axis=1, keepdims=True)
-    facts = Facts(matrix=matrix, penalty=best_penalty(config, matrix))
-    model, ista = (Lista(matrix, config.depth, facts["penalty"]) for _ in range(2))
+    metadata = Metadata(matrix=matrix, penalty=best_penalty(config, matrix))
+    model, ista = (Lista(matrix, config.depth, metadata["penalty"]) for _ in range(2))
     rate = keras.optimizers.schedules.InverseTimeDecay(config.learning_rate, 500, 1)
     optimizer = keras.optimizers.Adam(rate)
 
@@ -145,7 +145,7 @@ def build(config: Config, /, **options: Any) -> Trainer:
                 report.eval_writer.audio(name, chord(np.array(signal)), SAMPLE_RATE, family="chord")
 
     defaults: dict[str, Any] = {"evaluate": evaluate, "hooks": [show]}
-    state = {"model": model, "optimizer": optimizer, "facts": facts}
+    state = {"model": model, "optimizer": optimizer, "facts": metadata}
     return Trainer(train_step, new_signals, state, **defaults | options)
 
 
@@ -161,8 +161,8 @@ def predict(run: Trained, /, *, seed: int = 0) -> None:
     """
     if seed < 0:
         raise ValueError(f"--seed is {seed}; give a whole number, 0 or more.")
-    config, matrix = run.config, run.facts["matrix"]
-    model, ista = (Lista(matrix, config.depth, run.facts["penalty"]) for _ in range(2))
+    config, matrix = run.config, run.metadata["matrix"]
+    model, ista = (Lista(matrix, config.depth, run.metadata["penalty"]) for _ in range(2))
     run.restore(model=model)
     measured, signal = draw(config, matrix, 1, seed)
     versions = np.concatenate([signal, model(measured), ista(measured)])

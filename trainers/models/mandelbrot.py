@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from trainers import Report, Trainer
+from trainers import Report, Trainer, devices
 from trainers.models.common import announce, require_positive
 from trainers.models.trained import Trained
 
@@ -64,6 +64,11 @@ class Orbits(tf.Module):
 
 
 def build(config: Config, /, **options: Any) -> Trainer:
+    if options.get("mode") == "xla" and devices.gpu_count():
+        raise ValueError(
+            "TensorFlow keeps the int32 counts on the host, where XLA on a GPU cannot reach them; "
+            "use --mode graph or --device cpu."
+        )
     announce(f"none; {config.size} x {config.size} points around {complex(*config.center)}")
     orbits = Orbits(config)
 

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from trainers import Evaluator, Report, Trainer, WeightHistograms, replica_loss
-from trainers.datasets import idx, pictures
-from trainers.models.common import Facts, announce, grid, require_positive
+from trainers.datasets import drawings, idx
+from trainers.models.common import DataFormat, Metadata, announce, grid, require_positive
 from trainers.models.trained import Trained
 
 TARGET = {"epochs": 5}
@@ -31,28 +31,45 @@ class Config:
     filters: tuple[int, int] = (32, 64)
     hidden: int = 1024
     dropout: float = 0.4
+    data_format: DataFormat = "channels_last"
+    """The layout inside the network. channels_first may be faster on a GPU."""
 
     def __post_init__(self) -> None:
         require_positive(self, "batch_size", "learning_rate", "decay", "hidden")
 
 
-def network(config: Config, size: tuple[int, int], classes: int) -> keras.Model:
+def network(config: Config, size: tuple[int, int], classes: int, xla: bool = False) -> keras.Model:
     """From pixels [batch, height, width], 0 to 255, to logits [batch, classes]."""
+    layout = {"data_format": config.data_format}
+
+    def convolve_and_pool(filters: int) -> list[keras.Layer]:
+        convolve = keras.layers.Conv2D(filters, 5, padding="same", activation="relu", **layout)
+        if xla:
+            return [convolve, keras.layers.Lambda(max_pool, arguments=layout)]
+        return [convolve, keras.layers.MaxPooling2D(padding="same", **layout)]
+
     return keras.Sequential(
         [
             keras.Input(size),
             keras.layers.Rescaling(1 / 255),
-            keras.layers.Reshape((*size, 1)),
-            keras.layers.Conv2D(config.filters[0], 5, padding="same", activation="relu"),
-            keras.layers.MaxPooling2D(padding="same"),
-            keras.layers.Conv2D(config.filters[1], 5, padding="same", activation="relu"),
-            keras.layers.MaxPooling2D(padding="same"),
-            keras.layers.Flatten(),
+            keras.layers.Reshape((*size, 1) if "last" in config.data_format else (1, *size)),
+            *convolve_and_pool(config.filters[0]),
+            *convolve_and_pool(config.filters[1]),
+            keras.layers.Flatten(**layout),
             keras.layers.Dense(config.hidden, activation="relu"),
             keras.layers.Dropout(config.dropout),
             keras.layers.Dense(classes),
         ]
     )
+
+
+def max_pool(x: tf.Tensor, data_format: DataFormat) -> tf.Tensor:
+    """For values from 0 up. XLA has no deterministic gradient for TensorFlow's own max pooling."""
+    for axis in (1, 2) if data_format == "channels_last" else (2, 3):
+        x = tf.pad(x, [(0, x.shape[axis] % 2 if each == axis else 0) for each in range(4)])
+        pairs = [-1, *x.shape[1:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :]]
+        x = tf.reduce_max(tf.reshape(x, pairs), axis + 1)
+    return x
 
 
 def score(labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -66,7 +83,7 @@ def build(config: Config, /, **options: Any) -> Trainer:
     data = idx.load(config.data)
     announce(data.source)
     size = data.train_images.shape[1:]
-    model = network(config, size, len(data.classes))
+    model = network(config, size, len(data.classes), xla=options.get("mode") == "xla")
     rate = keras.optimizers.schedules.ExponentialDecay(config.learning_rate, 600, config.decay)
     optimizer = keras.optimizers.SGD(rate, config.momentum, nesterov=True)
 
@@ -91,14 +108,13 @@ def build(config: Config, /, **options: Any) -> Trainer:
     train = tf.data.Dataset.from_tensor_slices((data.train_images, data.train_labels))
     train = train.shuffle(len(train)).batch(config.batch_size)
     test = tf.data.Dataset.from_tensor_slices((data.test_images, data.test_labels)).batch(250)
-    facts = Facts(
-        size=size, classes=data.classes, background=float(np.median(data.train_images[:, 0]))
-    )
+    framing = list(drawings.measure(data.train_images))
+    metadata = Metadata(size=size, classes=data.classes, framing=framing)
     defaults: dict[str, Any] = {
         "evaluate": Evaluator(eval_step, test),
         "hooks": [WeightHistograms(model), show_mistakes],
     }
-    state = {"model": model, "optimizer": optimizer, "facts": facts}
+    state = {"model": model, "optimizer": optimizer, "facts": metadata}
     return Trainer(train_step, train, state, **defaults | options)
 
 
@@ -108,7 +124,7 @@ def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:
 
 def restore(run: Trained) -> keras.Model:
     """The run's network, with its trained weights."""
-    model = network(run.config, tuple(run.facts["size"]), len(run.facts["classes"]))
+    model = network(run.config, tuple(run.metadata["size"]), len(run.metadata["classes"]))
     run.restore(model=model)
     return model
 
@@ -117,15 +133,9 @@ def predict(run: Trained, images: tuple[Path, ...], /) -> None:
     """Classifies pictures.
 
     Args:
-        images: Picture files. One is inverted if its border is unlike the training images'.
+        images: Picture files. Each is cropped, centred and shaded as the training images were.
     """
-    if not images:
-        raise ValueError("Name one or more picture files to classify.")
-    model = restore(run)
-    for path in images:
-        pixels = 255 * pictures.read(path, tuple(run.facts["size"]))
-        border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-        if abs(np.median(border) - run.facts["background"]) > 127.5:
-            pixels = 255 - pixels
-        probabilities = tf.nn.softmax(model(pixels[None]))[0].numpy()
-        print(f"{path}\t{run.facts['classes'][probabilities.argmax()]}\t{probabilities.max():.3f}")
+    pixels = run.read_images(images)
+    probabilities = tf.nn.softmax(restore(run)(pixels)).numpy()
+    for path, chances in zip(images, probabilities, strict=True):
+        print(f"{path}\t{run.metadata['classes'][chances.argmax()]}\t{chances.max():.3f}")

@@ -15,7 +15,7 @@ from checkpointing import Keep
 from trainers import Evaluator, ReduceLROnPlateau, Report, Trainer
 from trainers.datasets import corpus
 from trainers.datasets.vocabulary import Vocabulary
-from trainers.models.common import Facts, announce, require_positive
+from trainers.models.common import Metadata, announce, require_positive, use_cudnn
 from trainers.models.trained import Trained
 
 TARGET = {"epochs": 8}
@@ -23,7 +23,6 @@ DOWNLOADS = {"data": "ptb"}
 
 SIZES = {"test": (20, 0.0), "small": (200, 0.2), "large": (650, 0.5)}  # Width and dropout.
 OPTIMIZERS = {"sgd": (keras.optimizers.SGD, 20.0), "adam": (keras.optimizers.Adam, 0.002)}
-LAYERS = 2
 PADDING = -1
 WARM_UP_WORDS = 50
 
@@ -42,20 +41,35 @@ class Config:
     """By default 20 for SGD and 0.002 for Adam. It is divided by 4 when validation stalls."""
     clip: float = 0.25
     """The limit on the gradients' global norm."""
+    hidden: int | None = None
+    """The width of each LSTM, in place of the one that --size gives."""
+    embedding: int | None = None
+    """The width of a word's vector. By default it is that of the LSTMs."""
+    layers: int = 2
+    """How many LSTMs."""
+    dropout: float | None = None
+    """In place of the one that --size gives."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "batch_size", "window", "clip")
-        if self.learning_rate is not None:
-            require_positive(self, "learning_rate")
+        given = [
+            n for n in ("learning_rate", "hidden", "embedding") if getattr(self, n) is not None
+        ]
+        require_positive(self, "batch_size", "window", "clip", "layers", *given)
+        if not 0 <= (self.dropout or 0) < 1:
+            raise ValueError(f"--dropout is {self.dropout}; give 0 or more, and less than 1.")
 
 
 class Network(keras.Layer):
-    """Two LSTMs between an embedding and its transpose: input and output share their weights."""
+    """LSTMs between an embedding and its transpose: input and output share their weights."""
 
-    def __init__(self, size: str, words: int) -> None:
+    def __init__(self, size: str, words: int, cudnn: bool | str = "auto", **changes: Any) -> None:
         super().__init__()
-        self.width, dropout = SIZES[size]
-        self.embedding = self.add_weight((words, self.width), uniform(0.1), name="embedding")
+        config = Config(**{"size": size} | changes)
+        width, dropout = SIZES[size]
+        self.width = config.hidden or width
+        dropout = dropout if config.dropout is None else config.dropout
+        embedding = config.embedding or self.width
+        self.embedding = self.add_weight((words, embedding), uniform(0.1), name="embedding")
         self.bias = self.add_weight((words,), "zeros", name="bias")
         # Dropout stays outside the LSTMs, and their activations are the defaults, as cuDNN needs.
         self.dropout = keras.layers.Dropout(dropout)
@@ -67,16 +81,20 @@ class Network(keras.Layer):
                 unit_forget_bias=False,
                 return_sequences=True,
                 return_state=True,
+                use_cudnn=cudnn,
             )
-            for _ in range(LAYERS)
+            for _ in range(config.layers)
         ]
-        for lstm in self.lstms:
-            lstm.build((None, None, self.width))
+        for layer, lstm in enumerate(self.lstms):
+            lstm.build((None, None, self.width if layer else embedding))
+        self.projection = None
+        if embedding != self.width:
+            self.projection = self.add_weight((self.width, embedding), name="projection")
         self.built = True
 
     def blank(self, batch_size: int) -> tf.Tensor:
         """The carry before any word: [layer, h or c, batch, width]."""
-        return tf.zeros((LAYERS, 2, batch_size, self.width))
+        return tf.zeros((len(self.lstms), 2, batch_size, self.width))
 
     def call(self, ids: tf.Tensor, carry: tf.Tensor, training: bool = False) -> tuple:
         """From ids [batch, time] to the next words' logits [batch * time, words], and the carry."""
@@ -85,7 +103,9 @@ class Network(keras.Layer):
             x, h, c = lstm(x, initial_state=[carry[layer, 0], carry[layer, 1]])
             x = self.dropout(x, training=training)
             carries.append([h, c])
-        logits = tf.matmul(tf.reshape(x, (-1, self.width)), self.embedding, transpose_b=True)
+        x = tf.reshape(x, (-1, self.width))
+        x = x if self.projection is None else tf.matmul(x, self.projection)
+        logits = tf.matmul(x, self.embedding, transpose_b=True)
         return tf.nn.bias_add(logits, self.bias), tf.convert_to_tensor(carries)
 
 
@@ -113,7 +133,7 @@ def windows(ids: np.ndarray, end: int, config: Config) -> tf.data.Dataset:
 def build(config: Config, /, *, test: bool = False, **options: Any) -> Trainer:
     data = corpus.load(config.data)
     announce(data.source)
-    model = Network(config.size, len(data.vocabulary))
+    model = Network(words=len(data.vocabulary), cudnn=use_cudnn(options), **vars(config))
     # The LSTMs' state goes on from batch to batch, so it is saved like any other variable.
     carry = tf.Variable(model.blank(config.batch_size), trainable=False)
     kind, rate = OPTIMIZERS[config.optimizer]
@@ -166,8 +186,8 @@ def build(config: Config, /, *, test: bool = False, **options: Any) -> Trainer:
         "hooks": [ReduceLROnPlateau(optimizer, "perplexity", factor=0.25, patience=1), show],
         "keep": Keep(best=1, metric="perplexity"),
     }
-    facts = Facts(words=list(data.vocabulary.words))
-    state = {"model": model, "optimizer": optimizer, "carry": carry, "facts": facts}
+    metadata = Metadata(words=list(data.vocabulary.words))
+    state = {"model": model, "optimizer": optimizer, "carry": carry, "facts": metadata}
     return Trainer(train_step, windows(data.train, end, config), state, **defaults | options)
 
 
@@ -222,8 +242,8 @@ def predict(
         raise ValueError(f"--count is {count} and --length is {length}; give 1 or more of each.")
     if not (0 <= temperature < math.inf and seed >= 0):
         raise ValueError(f"--temperature is {temperature} and --seed is {seed}; give 0 or more.")
-    vocabulary = Vocabulary(run.facts["words"])
-    run.restore(model=(model := Network(run.config.size, len(vocabulary))))
+    vocabulary = Vocabulary(run.metadata["words"])
+    run.restore(model=(model := Network(words=len(vocabulary), **vars(run.config))))
     start = " ".join(text).split()
     if unseen := [word for word in start if word not in vocabulary]:
         print(f"Never seen, so read as <unk>: {' '.join(unseen)}", file=sys.stderr)

@@ -16,7 +16,7 @@ from checkpointing import Keep
 from trainers import Evaluator, Trainer
 from trainers.datasets import glove, snli
 from trainers.datasets.vocabulary import UNKNOWN, Vocabulary
-from trainers.models.common import Facts, announce, require_positive
+from trainers.models.common import Metadata, announce, require_positive
 from trainers.models.shift_reduce import ShiftReduce
 from trainers.models.trained import Trained
 
@@ -152,10 +152,13 @@ def build(config: Config, /, *, test: bool = False, **options: Any) -> Trainer:
     data = pool_dev(data) if config.pool_dev else data
     announce(data.source)
     vocabulary, vectors = read_words(data, config.glove)
-    facts = Facts(words=list(vocabulary.words), width=50 if vectors is None else vectors.shape[1])
-    model = Network(config, len(vocabulary), facts["width"])
+    metadata = Metadata(
+        words=list(vocabulary.words), width=50 if vectors is None else vectors.shape[1]
+    )
+    model = Network(config, len(vocabulary), metadata["width"])
     if vectors is not None:
         model.embedding.assign(vectors)
+        metadata["vectors"] = zlib.crc32(vectors.tobytes())  # A resume would put the old ones back.
     train = batches(data.train, vocabulary, config.batch_size)
     rate = keras.optimizers.schedules.ExponentialDecay(
         config.learning_rate, len(train()), config.decay, staircase=True
@@ -181,7 +184,7 @@ def build(config: Config, /, *, test: bool = False, **options: Any) -> Trainer:
         "evaluate": Evaluator(score, held_out, weight=lambda batch: tf.size(batch[2])),
         "keep": Keep(best=1, metric="accuracy", mode="max"),
     }
-    state = {"model": model, "optimizer": optimizer, "facts": facts}
+    state = {"model": model, "optimizer": optimizer, "facts": metadata}
     return Trainer(train_step, train, state, **defaults | options)
 
 
@@ -203,10 +206,10 @@ def predict(run: Trained, sentences: tuple[str, ...] = (), /) -> None:
     if not sentences:
         print("Premise: {}\nHypothesis: {}".format(*EXAMPLE), file=sys.stderr)
     pair = [snli.parse(sentence) for sentence in sentences or EXAMPLE]
-    vocabulary = Vocabulary(run.facts["words"])
+    vocabulary = Vocabulary(run.metadata["words"])
     if unseen := [token for s in pair for token in s.tokens if token not in vocabulary]:
         print(f"Never seen, so read as <unk>: {' '.join(unseen)}", file=sys.stderr)
-    run.restore(model=(model := Network(run.config, len(vocabulary), run.facts["width"])))
+    run.restore(model=(model := Network(run.config, len(vocabulary), run.metadata["width"])))
     logits = model(*(part.to_tensor() for part in encode(pair, vocabulary)))
     probabilities = tf.nn.softmax(logits)[0].numpy()
     for label in np.argsort(-probabilities):

@@ -1,24 +1,27 @@
 """A run of a bundled model, opened to be used and not changed."""
 
-import dataclasses
+import contextlib
 import functools
-import json
 import os
-import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from checkpointing import CheckpointManager
+import numpy as np
+
+from checkpointing import Checkpoint, CheckpointManager
 from trainers import models
+from trainers.datasets import drawings, idx, pictures
 from trainers.folder import RunFolder
-from trainers.models.common import Facts
+from trainers.models import configs
+from trainers.models.common import Metadata
 
 
 class Trained:
-    """Reads a run that `stepkeeper train` wrote.
+    """Reads a run that `stepkeeper train` wrote, or the average of its checkpoints.
 
     Args:
+        location: The run's folder or URL.
         step: The checkpoint to use. By default the best where there is one, else the newest.
 
     Attributes:
@@ -32,55 +35,52 @@ class Trained:
         self, location: str | os.PathLike[str], step: int | Literal["best", "latest"] | None = None
     ) -> None:
         self.folder = RunFolder(location)
-        recorded = _read_config(self.folder)
+        recorded = configs.read(self.folder)
         self.name, self.seed = recorded["model"], recorded["seed"]
         self.model = models.load(self.name)
-        types = typing.get_type_hints(self.model.Config)
-        fields = [f.name for f in dataclasses.fields(self.model.Config) if f.name in recorded]
-        self.config = self.model.Config(**{f: _revive(recorded[f], types[f]) for f in fields})
+        # The weights are the same in either layout, and the default one runs on any device.
+        recorded.pop("data_format", None)
+        self.config = configs.revive(self.model.Config, recorded, self.folder)
         self._wanted = step
 
     @functools.cached_property
-    def step(self) -> int:
-        """The step of the checkpoint in use."""
-        manager = self.manager({"facts": Facts()})
+    def checkpoint(self) -> Checkpoint:
+        """The checkpoint in use. It is read once."""
+        manager = self.manager({})
         step = manager.best_step if self._wanted is None else self._wanted
-        # Restoring nothing still verifies the files, and passes over a damaged newest one.
-        found = manager.restore(None if step == "latest" else step, only=[])
-        if found is None:
+        if (found := manager.open(None if step == "latest" else step)) is None:
             raise ValueError(f"{self.folder} has no checkpoint yet; let it train for longer.")
         return found
 
+    @property
+    def step(self) -> int | None:
+        return self.checkpoint.step
+
     @functools.cached_property
-    def facts(self) -> Facts:
+    def metadata(self) -> Metadata:
         """What the model stored about its data."""
-        self.restore(facts=(facts := Facts()))
-        return facts
+        return Metadata(self.checkpoint.state_dict("facts"))
+
+    @property
+    def facts(self) -> Metadata:
+        """Another name for `metadata`, which copies of the models use."""
+        return self.metadata
 
     def restore(self, **state: Any) -> None:
         """Loads parts of the checkpoint, under the names that they have in the Trainer's state."""
-        self.manager(state).restore(self.step, only=list(state))
+        self.manager(state).restore(self.checkpoint, only=list(state))
 
     def manager(self, state: Mapping[str, Any]) -> CheckpointManager:
         return CheckpointManager(self.folder / "checkpoints", state, read_only=True)
 
-
-def _read_config(folder: RunFolder) -> dict[str, Any]:
-    content = folder.read("config.json")
-    if content is None:
-        raise ValueError(f"{folder} has no config.json; give the --logdir of a `stepkeeper train`.")
-    try:
-        recorded = json.loads(content)
-    except ValueError as error:
-        raise ValueError(f"{folder / 'config.json'} is damaged ({error}); restore it.") from None
-    if not (isinstance(recorded, dict) and {"model", "seed"} <= set(recorded)):
-        raise ValueError(
-            f"{folder} is not a run of a bundled model; load it with CheckpointManager in Python."
-        )
-    return recorded
-
-
-def _revive(value: Any, kind: Any) -> Any:
-    if isinstance(value, str) and Path in (kind, *typing.get_args(kind)):
-        return Path(value)
-    return tuple(value) if isinstance(value, list) else value
+    def read_images(self, paths: tuple[Path, ...]) -> np.ndarray:
+        """Picture files as uint8 [count, height, width], framed as the training images were."""
+        if not paths:
+            raise ValueError("Name one or more picture files after the run.")
+        size = tuple(self.metadata["size"])
+        if "framing" not in self.metadata:  # Runs of version 0.1 did not store it.
+            self.metadata["framing"] = drawings.Framing(0, max(size))
+            with contextlib.suppress(OSError, ValueError):
+                self.metadata["framing"] = drawings.measure(idx.load(self.config.data).train_images)
+        framing = self.metadata["framing"]
+        return np.stack([drawings.fit(pictures.read(path), size, framing) for path in paths])

@@ -1,9 +1,18 @@
 """How the conformance suite runs a model. Each model's test module has one, named CASE."""
 
 import dataclasses
+import importlib
+import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+
+from checkpointing import Checkpoint, Snapshot
+from trainers import ResumeWarning, models
+from trainers.testing import curve_differences
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,3 +29,61 @@ class Case:
     """Given a scratch folder, the arguments for `stepkeeper predict RUN`."""
     prints: str
     """A pattern that its output must contain."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Unbroken:
+    """A run that was never stopped, and the state with which it started."""
+
+    logdir: Path
+    start: dict[str, Any]
+
+
+def case_of(name):
+    """A model without a test module, or without a CASE in it, fails here."""
+    return importlib.import_module(f"{__package__}.test_{name}").CASE
+
+
+def stop_of(name):
+    """A step after the first evaluation, and between two summaries."""
+    return 3 * (case_of(name).steps // 4) - 1
+
+
+def make(name, logdir, changes=(), **options):
+    case = case_of(name)
+    config = models.load(name).Config(**case.config | dict(changes))
+    cadences = {"log_every": case.steps // 4, "evaluate_every": case.steps // 2}
+    options = cadences | {"save_every": stop_of(name)} | options
+    return models.make_trainer(name, config, logdir=logdir, quiet=True, **options)
+
+
+def values_of(trainer):
+    return {key: np.asarray(value) for key, value in Snapshot(trainer.state).tensors().items()}
+
+
+def train(name, logdir, changes=()):
+    trainer = make(name, logdir, changes)
+    start = values_of(trainer)
+    with warnings.catch_warnings(action="error", category=ResumeWarning):
+        trainer.train(steps=case_of(name).steps)
+    return Unbroken(logdir, start)
+
+
+def assert_resumes_exactly(name, unbroken, logdir, changes=()):
+    """Builds the model again, and runs it in a copy that has lost its last checkpoint to a kill.
+
+    Tracing is most of the cost, so this takes two builds where `assert_resumable` takes four.
+    """
+    steps = case_of(name).steps
+    shutil.copytree(unbroken.logdir, logdir)
+    shutil.rmtree(logdir / "checkpoints" / f"step-{steps}")
+    assert Checkpoint.open(logdir).step == stop_of(name)
+    trainer = make(name, logdir, changes)
+    np.testing.assert_equal(values_of(trainer), unbroken.start)  # As after a kill before any save.
+
+    with warnings.catch_warnings(action="error", category=ResumeWarning):
+        trainer.train(steps=steps)
+
+    differences = Checkpoint.open(logdir, steps).differences(Checkpoint.open(unbroken.logdir))
+    differences |= dict.fromkeys(curve_differences(unbroken.logdir, logdir))
+    assert not differences, differences

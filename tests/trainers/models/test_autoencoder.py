@@ -1,14 +1,12 @@
-import dataclasses
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from summaries import read_run
+from tests.trainers.models import cases
 from tests.trainers.models.cases import Case
 from tests.trainers.models.test_mnist import picture
-from trainers import models
-from trainers.models import autoencoder, curvature
-from trainers.testing import assert_resumable
+from trainers.models import curvature
 
 CASE = Case(
     config={"widths": (6,), "examples": 100, "history": 2},
@@ -21,24 +19,15 @@ CASE = Case(
 )
 
 
-def make(method, **options):
-    config = dataclasses.replace(autoencoder.Config(**CASE.config), method=method)
-    return models.make_trainer("autoencoder", config, quiet=True, **options)
+def test_all_methods_resume_exactly_and_the_second_order_ones_beat_descent(trained, tmp_path):
+    runs = {"lbfgs": trained("autoencoder")}  # The conformance suite resumes this one.
+    for method in ("descent", "kfac"):
+        changes = {"method": method}
+        runs[method] = run = cases.train("autoencoder", tmp_path / method, changes)
+        cases.assert_resumes_exactly("autoencoder", run, tmp_path / f"{method}-killed", changes)
 
-
-def test_both_second_order_methods_beat_descent_at_equal_steps():
-    descent, lbfgs, kfac = (
-        make(method, evaluate=None, log_every=1).train(steps=20).train["loss"]
-        for method in ("descent", "lbfgs", "kfac")
-    )
-    assert max(lbfgs, kfac) < descent - 10
-
-
-@pytest.mark.filterwarnings("error::trainers.ResumeWarning")
-@pytest.mark.parametrize("method", ["descent", "kfac"])  # The conformance suite takes L-BFGS.
-def test_resumes_exactly_with(method):
-    cadences = {"log_every": 2, "evaluate_every": 4}
-    assert_resumable(lambda logdir: make(method, logdir=logdir, **cadences), steps=6, stops=[3])
+    last = {m: read_run(run.logdir / "train").scalars("loss").values[-1] for m, run in runs.items()}
+    assert max(last["lbfgs"], last["kfac"]) < last["descent"] - 10
 
 
 def test_lbfgs_agrees_with_the_dense_bfgs_update_of_its_last_moves():

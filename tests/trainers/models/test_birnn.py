@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.trainers.models.cases import Case
 from tests.trainers.models.test_mnist import picture
-from trainers import cli, models
+from trainers import cli
 from trainers.datasets import idx
 from trainers.models import birnn
 
@@ -70,13 +70,11 @@ def test_a_sequence_is_its_image_without_the_blank_ends(images):
         np.testing.assert_array_equal(sequence[:length], expected)
 
 
-def test_predict_embeds_dark_ink_on_white_as_the_training_images(tmp_path, capsys):
-    options = {"logdir": tmp_path / "run", "evaluate": None, "mode": "eager"}
-    models.make_trainer("birnn", birnn.Config(**CASE.config), **options).train(steps=1)
+def test_predict_embeds_dark_ink_on_white_as_the_training_images(trained, tmp_path, capsys):
     pixels = idx.load().test_images[0]
     Image.fromarray(pixels).save(tmp_path / "light.png")
     Image.fromarray(255 - pixels).save(tmp_path / "dark.png")
-    paths = [str(tmp_path / name) for name in ("run", "light.png", "dark.png")]
+    paths = [str(tmp_path / name) for name in (trained("birnn").logdir, "light.png", "dark.png")]
 
     assert cli.main(["predict", *paths, "--embed"]) == 0
 

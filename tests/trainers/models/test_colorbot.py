@@ -7,7 +7,7 @@ from PIL import ImageColor
 
 from summaries import read_run
 from tests.trainers.models.cases import Case
-from trainers import cli, models
+from trainers import cli
 from trainers.datasets import colors
 from trainers.models import colorbot
 
@@ -27,12 +27,9 @@ CASE = Case(
 )
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    logdir = tmp_path_factory.mktemp("colorbot")
-    config = colorbot.Config(**CASE.config)
-    models.make_trainer("colorbot", config, logdir=logdir, quiet=True).train(steps=10)
-    return logdir
+@pytest.fixture
+def run(trained):
+    return trained("colorbot").logdir
 
 
 def test_padding_changes_no_guess():

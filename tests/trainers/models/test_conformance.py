@@ -1,27 +1,23 @@
 """What every bundled model must do."""
 
+import contextlib
 import importlib
+import io
+import operator
 import pkgutil
 import re
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from summaries import read_runs
+from tests.trainers.models import cases
 from trainers import cli, models
-from trainers.testing import assert_resumable
+from trainers.datasets import idx
+from trainers.models.trained import Trained
 
-pytestmark = pytest.mark.filterwarnings("error::trainers.ResumeWarning")
 every_model = pytest.mark.parametrize("name", models.MODELS)
-
-
-def case_of(name):
-    """A model without a test module, or without a CASE in it, fails here."""
-    return importlib.import_module(f"{__package__}.test_{name}").CASE
-
-
-def make(name, logdir, **options):
-    config = models.load(name).Config(**case_of(name).config)
-    return models.make_trainer(name, config, logdir=logdir, quiet=True, **options)
 
 
 def contents(folder):
@@ -35,10 +31,8 @@ def test_every_model_file_is_registered():
 
 
 @every_model
-def test_learns_logs_its_tags_and_predicts(name, tmp_path, capsys, monkeypatch):
-    case, logdir = case_of(name), tmp_path / "run"
-    trainer = make(name, logdir, log_every=max(1, case.steps // 4))
-    trainer.train(steps=case.steps)
+def test_learns_logs_its_tags_and_predicts(name, trained, tmp_path, capsys, monkeypatch):
+    case, logdir = cases.case_of(name), trained(name).logdir
 
     runs = read_runs(logdir)
     assert case.learned(runs)
@@ -55,6 +49,42 @@ def test_learns_logs_its_tags_and_predicts(name, tmp_path, capsys, monkeypatch):
 
 
 @every_model
-def test_resumes_exactly(name):
-    cadences = {"log_every": 2, "evaluate_every": 4}
-    assert_resumable(lambda logdir: make(name, logdir, **cadences), steps=6, stops=[3])
+def test_resumes_exactly(name, trained, tmp_path):
+    cases.assert_resumes_exactly(name, trained(name), tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["mnist", "birnn"])
+def test_small_pale_pictures_off_centre_are_classified_as_the_originals(name, trained, tmp_path):
+    run, data = Trained(trained(name).logdir), idx.load()
+    paths = [tmp_path / f"{index}.png" for index in range(60)]
+    for path, pixels in zip(paths, data.test_images, strict=False):
+        page = Image.new("L", (400, 300), 230)
+        page.paste(Image.fromarray(230 - pixels // 3).resize((84, 84), Image.NEAREST), (290, 20))
+        page.save(path)
+
+    with contextlib.redirect_stdout(out := io.StringIO()):
+        run.model.predict(run, tuple(paths))
+
+    found = [line.split("\t")[1] for line in out.getvalue().splitlines()]
+    assert np.mean(found == np.array(data.classes)[data.test_labels[:60]]) > 0.4
+
+
+def test_what_copies_of_the_models_import_is_still_there():
+    imported = {
+        "models.common": "Facts announce grid require_positive",
+        "models.curvature": "KFAC LBFGS Tensors line_search",
+        "models.figures": "Trail plot",
+        "models.mnist": "score restore",
+        "models.shift_reduce": "ShiftReduce",
+        "models.trained": "Trained.facts Trained.restore Trained.step",
+        "datasets.colors": "load normalize",
+        "datasets.corpus": "END load",
+        "datasets.glove": "read",
+        "datasets.idx": "load",
+        "datasets.pictures": "read",
+        "datasets.snli": "LABELS Pair Pairs Sentence load parse",
+        "datasets.table": "Table.column read",
+        "datasets.vocabulary": "UNKNOWN Vocabulary.build",
+    }
+    for module, names in imported.items():
+        operator.attrgetter(*names.split())(importlib.import_module(f"trainers.{module}"))

@@ -5,7 +5,7 @@ from PIL import Image
 
 from tests.trainers.models.cases import Case
 from tests.trainers.models.test_mnist import picture
-from trainers import cli, models
+from trainers import cli
 from trainers.datasets import idx
 from trainers.models import denoiser
 
@@ -55,10 +55,10 @@ def test_a_refinement_layer_starts_close_to_the_identity():
     assert 0 < np.abs(refinement(images) - images).max() < 0.25
 
 
-def test_predict_keeps_the_size_of_a_picture_and_does_not_overwrite_it(tmp_path, capsys):
-    run, given, out = (str(tmp_path / name) for name in ("run", "given.png", "out.png"))
-    options = {"logdir": run, "evaluate": None, "mode": "eager"}
-    models.make_trainer("denoiser", denoiser.Config(**CASE.config), **options).train(steps=1)
+def test_predict_keeps_the_size_of_a_picture_and_does_not_overwrite_it(trained, tmp_path, capsys):
+    run, given, out = (
+        str(tmp_path / name) for name in (trained("denoiser").logdir, "given.png", "out.png")
+    )
     Image.new("RGB", (37, 10), "grey").save(given)
 
     assert cli.main(["predict", run, given, "--out", out]) == 0

@@ -24,17 +24,25 @@ def validation_loss(task, logs):
     """The whole inner training again, in NumPy."""
     (rate, decay), rows = np.exp(logs), task.rows["train"]
     weights = np.zeros(rows.shape[1])
-    for _ in range(task.steps):
+    first = second = 0
+    for count in range(1, task.steps + 1):
         gradient = -rows.T @ (1 / (1 + np.exp(rows @ weights))) / len(rows)
-        weights -= rate * (gradient + decay * weights)
+        move = gradient + decay * weights
+        if task.optimizer == "momentum":
+            move = first = 0.9 * first + move
+        elif task.optimizer == "adam":
+            first, second = 0.9 * first + 0.1 * move, 0.999 * second + 0.001 * move**2
+            move = first / (1 - 0.9**count) / np.sqrt(second / (1 - 0.999**count) + 1e-8)
+        weights -= rate * move
     return np.logaddexp(0, -task.rows["validation"] @ weights).mean()
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "momentum", "adam"])
 @pytest.mark.parametrize("differentiation", ["forward", "reverse"])
-def test_gradient_agrees_with_finite_differences(differentiation):
-    task = hypergradient.Task(hypergradient.Config())
+def test_gradient_agrees_with_finite_differences(differentiation, optimizer):
+    task = hypergradient.Task(hypergradient.Config(inner_optimizer=optimizer))
     differentiate = tf.function(getattr(task, differentiation))
-    for logs in np.log([(0.02, 0.5), (0.5, 0.003), (1.0, 0.1)]):
+    for logs in np.log([(0.02, 0.5), (0.5, 0.003), (1.0, 0.1)][: 2 if optimizer == "adam" else 3]):
         loss, gradient = differentiate(logs)
 
         nudges = 1e-5 * np.eye(2)

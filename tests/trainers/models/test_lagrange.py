@@ -1,12 +1,13 @@
-import subprocess
+import functools
+import runpy
 import sys
 
 import pytest
 
 from summaries import read_run
 from tests.trainers.models.cases import Case
-from trainers import models
-from trainers.models import lagrange
+from trainers import cli, models
+from trainers.models import figures, lagrange
 
 CASE = Case(
     config={},
@@ -30,14 +31,13 @@ def test_multiplier_rests_at_zero_inside_the_circle():
     assert trainer.train(steps=10).eval == pytest.approx({"x": 0.4, "y": 0.4, "multiplier": 0})
 
 
-def test_runs_without_matplotlib(tmp_path):
-    program = (
-        "import sys; sys.modules['matplotlib'] = None; from trainers import cli; "
-        "sys.exit(cli.main(['train', 'lagrange', '--steps', '200']))"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("Plots are left out") == 1
+def test_runs_without_matplotlib(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr(figures, "_can_plot", functools.cache(figures._can_plot.__wrapped__))
+    runpy.run_path(figures.__file__)  # It can be imported.
+
+    assert cli.main(["train", "lagrange", "--steps", "200"]) == 0
+
+    assert capsys.readouterr().err.count("Plots are left out") == 1
     assert set(read_run(tmp_path / "runs/lagrange/eval").tags) == {"x", "y", "multiplier"}

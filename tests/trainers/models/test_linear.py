@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from tests.trainers.datasets.test_table import SAVED
 from tests.trainers.models.cases import Case
 from trainers import cli, models
 from trainers.datasets import table
@@ -25,6 +28,23 @@ CASE = Case(
     predict=rows,
     prints=r"^-1\.(49|5)",
 )
+
+
+@pytest.mark.filterwarnings("ignore::trainers.ResumeWarning")
+def test_predict_needs_only_the_features_and_other_data_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").write_text("id;area;rooms;price\n7;1.000;1;2.003\n3;900;2;1.806\n5;800;1;1.603\n")
+    train = "train linear --data a.csv --drop id --decimal , --learning-rate 0.5 --allow-changes --steps"
+    assert cli.main([*train.split(), "400"]) == 0
+    capsys.readouterr()
+
+    assert cli.main(["predict", "runs/linear", str(SAVED / "blank-target-predict.csv")]) == 0
+    found = np.array(capsys.readouterr().out.split(), float)
+    np.testing.assert_allclose(found, [2410, 1706, 1986], rtol=1e-3)  # 2 area + 3 rooms
+
+    Path("a.csv").write_text("id;area;rooms;price\n7;10;1;23\n3;9;2;24\n5;8;1;19\n")
+    assert cli.main([*train.split(), "410"]) == 1
+    assert "differs in its mean and scale" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["boston_house_prices.csv", "winequality-white.csv"])

@@ -1,8 +1,12 @@
+import numpy as np
+import pytest
 from PIL import Image
 
+from checkpointing import Inventory
 from tests.trainers.models.cases import Case
-from trainers import cli, models
+from trainers import cli
 from trainers.datasets import idx
+from trainers.models import mnist
 
 
 def picture(folder):
@@ -26,15 +30,25 @@ CASE = Case(
 )
 
 
-def test_predict_sees_dark_ink_on_white_as_the_training_images(tmp_path, capsys):
-    config = models.load("mnist").Config(**CASE.config)
-    models.make_trainer("mnist", config, logdir=tmp_path / "run", hooks=[]).train(steps=20)
+def test_predict_sees_dark_ink_on_white_as_the_training_images(trained, tmp_path, capsys):
     pixels = idx.load().test_images[0]
     Image.fromarray(pixels).save(tmp_path / "light.png")
     Image.fromarray(255 - pixels).save(tmp_path / "dark.png")
-    paths = [str(tmp_path / name) for name in ("run", "light.png", "dark.png")]
+    paths = [str(tmp_path / name) for name in (trained("mnist").logdir, "light.png", "dark.png")]
 
     assert cli.main(["predict", *paths]) == 0
 
     light, dark = (line.split("\t")[1:] for line in capsys.readouterr().out.splitlines())
     assert light == dark
+
+
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_each_layout_and_the_pooling_for_xla_give_the_same_logits(data_format):
+    images = np.random.default_rng(0).integers(256, size=(3, 9, 14))
+    usual = mnist.network(mnist.Config(**CASE.config), (9, 14), 5)
+    config = mnist.Config(**CASE.config, data_format=data_format)
+    other = mnist.network(config, (9, 14), 5, xla=True)
+    other.set_weights(usual.get_weights())
+
+    np.testing.assert_allclose(other(images), usual(images), atol=1e-5)
+    assert Inventory({"m": other}).variables.keys() == Inventory({"m": usual}).variables.keys()

@@ -58,6 +58,15 @@ def test_test_perplexity_is_numpys_over_every_word_of_the_test_text():
     assert trainer.evaluate()["perplexity"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-5)
 
 
+def test_widths_layers_and_dropout_override_the_size():
+    model = ptb.Network("large", 7, hidden=5, embedding=3, layers=3, dropout=0.1)
+
+    logits, carry = model(np.zeros((2, 4), np.int32), model.blank(2))
+
+    assert (logits.shape, carry.shape) == ((8, 7), (3, 2, 2, 5))
+    assert (model.embedding.shape, model.dropout.rate) == ((7, 3), 0.1)
+
+
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(words=st.integers(1, 60), rows=st.integers(1, 7), window=st.integers(1, 7))
 def test_windows_hold_each_word_once_after_the_word_before_it(words, rows, window):
@@ -85,7 +94,7 @@ def test_sampling_follows_the_softmax_and_stops_at_the_end_token_or_the_length()
     assert sample(["seldom", "often"], 20, 1.0, rng) == ["seldom", "often"]
 
 
-@pytest.mark.parametrize("flag", ["--window", "--clip", "--learning-rate"])
+@pytest.mark.parametrize("flag", ["--window", "--clip", "--learning-rate", "--hidden", "--layers"])
 def test_a_setting_of_zero_is_refused_by_name(flag, capsys):
     assert cli.main(["train", "ptb", flag, "0"]) != 0
     assert f"{flag} is 0" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from checkpointing import Keep
 from tests.trainers.models.cases import Case
 from trainers import cli, models
 from trainers.datasets import snli, trees
@@ -110,8 +111,10 @@ def test_pooling_shares_no_premise_between_its_parts_and_leaves_the_test_pairs_o
 def test_glove_of_any_width_stays_fixed_and_predict_does_not_need_its_file(tmp_path, capsys):
     (glove := tmp_path / "glove.txt").write_text("zebra 9 9 9\nwoman 1 2 3\npark 4 5 6\n")
     config, run = spinn.Config(**CASE.config, glove=glove), str(tmp_path / "run")
-    trainer = models.make_trainer("spinn", config, logdir=run, quiet=True)
-    trainer.train(steps=2)
+    trainer = models.make_trainer(
+        "spinn", config, logdir=run, mode="eager", evaluate=None, keep=Keep()
+    )
+    trainer.train(steps=1)
     glove.unlink()
 
     assert trainer.state["model"].embedding.numpy().tolist() == [[0, 0, 0], [1, 2, 3], [4, 5, 6]]

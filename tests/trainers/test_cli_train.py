@@ -14,9 +14,11 @@ import pytest
 import tensorflow as tf
 
 from summaries import read_run
-from tests.support.jobs import STEPKEEPER, started, stepkeeper, wait_until
+from tests.support.jobs import ROOT, STEPKEEPER, started, wait_until
 from tests.support.toy import files, shuffled, toy
-from trainers import cli, console, models
+from trainers import TrainingError, cli, console, models, set_seed
+from trainers.cli import launch
+from trainers.cli.advice import for_command
 from trainers.datasets import download, idx
 
 
@@ -68,7 +70,19 @@ def test_a_models_help_lists_its_settings(name, capsys):
         ("train mnist --data nowhere", "nowhere"),
         ("train gan --strategy mirrored", "one device only"),
         ("train lagrange --download", "no data to download"),
-        ("predict nowhere", "nowhere has no config.json"),
+        ("train --steps 3 linear", "start with linear"),
+        ("train linear 3", "'3' is one too many"),
+        ("train linear --steps 1.5", "--steps takes a whole number. See"),
+        ("train linear --mode fast", "--mode takes eager or graph or xla"),
+        ("train mnist --filters 8", "--filters takes 2 values, each a whole number"),
+        ("train linear --max-time 230", "such as 3h50m"),
+        ("train linear --drop x1", "name one with --data"),
+        ("predict nowhere", "There is no folder nowhere"),
+        ("predict .", ". has no config.json"),
+        (f"predict {sys.executable} runs/mnist", "is a file; first give the folder of a run"),
+        ("predict --step 3 runs/mnist", "Name the run before --step"),
+        ("evaluate", "RUN is missing"),
+        ("evaluate . --step last", "--step takes a whole number or best or latest"),
         ("evaluate nowhere --follow --step 3", "leave --step out"),
     ],
 )
@@ -102,11 +116,104 @@ def test_a_bad_idx_file_is_named(damage, cause, tmp_path, capsys):
 
 def test_changed_settings_need_a_flag(capsys):
     assert run("train linear --steps 5") == 0
+    assert re.search(r"^Device: (the CPU|gpu:\d)", capsys.readouterr().err, re.MULTILINE)
     assert run("train linear --steps 9 --learning-rate 0.01") == 1
     assert "learning_rate was 0.1 and is now 0.01" in capsys.readouterr().err
 
     assert run("train linear --steps 9 --learning-rate 0.01 --allow-changes") == 0
     assert read_run("runs/linear").hparams["learning_rate"] == 0.01
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("runs") / "linear"
+    assert run(f"train linear --steps 6 --save-every 2 --logdir {logdir}") == 0
+    return logdir
+
+
+def test_predict_takes_a_step(finished, capsys):
+    shown = []
+    for flag in ["", "--step 6", "--step 2"]:
+        assert run(f"predict {finished} {flag}") == 0
+        shown.append(capsys.readouterr())
+
+    assert shown[0] == shown[1]
+    assert shown[2].err.startswith("Using linear at step 2, on ")
+    assert shown[2].out != shown[0].out
+
+
+def test_a_mistyped_run_is_told_its_neighbours(finished, capsys):
+    assert run(f"evaluate {finished}r") == 1
+    assert f"The runs beside it are {finished}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "damage", [{"batch_size": "64"}, {"seed": None}, {"model": []}, {"data": 3}, {"drop": "x"}]
+)
+def test_a_wrong_type_in_config_json_is_named(finished, damage, tmp_path, capsys):
+    recorded = json.loads((finished / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(recorded | damage))
+
+    assert run("evaluate .") == 1
+
+    assert f"config.json gives {next(iter(damage))} as" in capsys.readouterr().err
+
+
+def test_a_run_from_before_a_setting_existed_resumes_with_its_default(capsys):
+    recorded = {"model": "lagrange", "seed": 0, "gains": [1.0, 1.0], "learning_rate": 0.04}
+    lagrange = models.load("lagrange")
+    set_seed(0)
+    lagrange.build(lagrange.Config(), config=recorded, logdir="old", hooks=[]).train(steps=1)
+
+    with pytest.raises(TrainingError, match="start was absent"):
+        models.make_trainer("lagrange", lagrange.Config(start=(0, 0)), logdir="old").train(steps=2)
+    models.make_trainer("lagrange", lagrange.Config(), logdir="old", hooks=[]).train(steps=2)
+
+
+def test_the_version_is_the_projects(capsys):
+    assert run("--version") == 0
+    assert re.match(r"stepkeeper \d+\.\d+\S*\ntensorflow", capsys.readouterr().out)
+
+
+def test_advice_for_python_is_left_out():
+    message = "Locked. Wait. In Python, pass read_only=True.\nOr use reopen=True (--reopen)."
+    assert for_command(RuntimeError(message)) == "Locked. Wait.\nOr use --reopen."
+    assert for_command(OSError(20, "Not a directory", "a/b")).startswith("a/b: Not a directory")
+
+
+def test_an_evaluator_task_is_told_to_follow_and_does_not_train(monkeypatch, capsys, tmp_path):
+    task = {"type": "evaluator", "index": 0}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {}, "task": task}))
+
+    assert run("train linear --strategy multi-worker") == 1
+
+    assert "evaluate RUN --follow" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("made", "message"),
+    [
+        (["trainers.py"], "trainers.py hides Stepkeeper's package `trainers`"),
+        (["summaries/__init__.py"], "summaries hides Stepkeeper's package `summaries`"),
+        (["checkpointing.py", "checkpointing-1.dist-info/METADATA"], "pip uninstall checkpointing"),
+        (["summaries/notes.txt"], None),
+    ],
+)
+def test_the_command_says_what_hides_its_packages(made, message, tmp_path):
+    for name in made:
+        (path := tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("Version: 1\n")
+    shutil.copy(launch.__file__, tmp_path / "stepkeeper_launch.py")  # As the wheel does.
+    program = "import stepkeeper_launch, sys; sys.exit(stepkeeper_launch.main())"
+    paths = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "mine"), str(ROOT)])}
+
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, text=True
+    )
+
+    assert done.returncode == bool(message)
+    assert message in done.stderr if message else "usage" in done.stdout
 
 
 def test_data_is_downloaded_only_when_asked_for(tmp_path, monkeypatch):
@@ -201,10 +308,7 @@ def test_benchmark_takes_a_model_that_ranks_its_checkpoints(capsys):
 
 
 def test_a_network_with_max_pooling_trains_under_xla():
-    command = "train mnist --filters 2 2 --hidden 4 --steps 1 --mode xla"
-    result = stepkeeper(*command.split())
-
-    assert result.returncode == 0, result.stderr
+    assert run("train mnist --filters 2 2 --hidden 4 --steps 1 --mode xla") == 0
 
 
 def test_benchmark_reports_a_mode_that_cannot_run(capsys, monkeypatch):

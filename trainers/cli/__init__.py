@@ -5,6 +5,8 @@ is imported, so those that need no TensorFlow start without it.
 """
 
 import importlib
+import importlib.metadata
+import io
 import os
 import signal
 import sys
@@ -32,7 +34,11 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
     args = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if args[:1] == ["--version"]:
+            return _print_versions()
         if (name := pick("command", COMMANDS, args)) is None:
             return 0
         return importlib.import_module(f"{__name__}.{name}").main(args[1:]) or 0
@@ -47,3 +53,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
         return 128 + signal.SIGINT
+
+
+def _print_versions() -> int:
+    """Ours, and those of the libraries on which the last bits of a run depend."""
+    print(f"stepkeeper {importlib.metadata.version('stepkeeper')}")
+    for name in ("tensorflow", "tensorflow-cpu", "keras", "numpy"):
+        for found in list(importlib.metadata.distributions(name=name))[:1]:
+            print(name, found.version)
+    return 0

@@ -12,4 +12,6 @@ def for_command(message: object) -> str:
     `allow_changes=True (--allow-changes)` becomes the flag alone, and a line ends where it says
     "In Python,".
     """
+    if isinstance(message, OSError) and message.strerror and message.filename:
+        return f"{message.filename}: {message.strerror}; check the path."
     return _FOR_PYTHON.sub("", _ARGUMENT_AND_FLAG.sub(r"\1", str(message)))

@@ -10,7 +10,7 @@ import rich.table
 
 from trainers import models
 from trainers.cli.flags import parse, pick
-from trainers.cli.setup import import_tensorflow, start_tensorflow
+from trainers.cli.setup import describe_device, import_tensorflow, start_tensorflow
 
 Mode = Literal["eager", "graph", "xla"]
 CHOICES = models.MODELS | {"resnet50": "Keras's ResNet-50, on generated images"}
@@ -19,6 +19,7 @@ CHOICES = models.MODELS | {"resnet50": "Keras's ResNet-50, on generated images"}
 @dataclasses.dataclass(frozen=True)
 class Options:
     modes: tuple[Mode, ...] = ("eager", "graph", "xla")
+    """Which to time."""
     seconds: float = 3.0
     """How long to time each cell, after its warm-up."""
     device: str = "auto"
@@ -36,11 +37,12 @@ def main(args: list[str]) -> None:
     groups = dataclasses.make_dataclass("Flags", [("model", model.Config), ("timing", Options)])
     flags = parse(groups, args[1:], f"benchmark {name}", f"Times {name} in each mode.")
     options: Options = flags.timing
-    start_tensorflow(options.device, xla="xla" in options.modes)
+    # XLA has no deterministic gradient for ResNet's max pooling.
+    start_tensorflow(options.device, deterministic=name != "resnet50" or "xla" not in options.modes)
 
     rows = []
     for mode in options.modes:
-        print(f"Timing {name} in {mode} mode.", file=sys.stderr)
+        print(f"Timing {name} in {mode} mode on {describe_device()}.", file=sys.stderr)
         rates = throughput.measure(model, flags.model, mode, options.seconds)
         rows.append({"model": name, "mode": mode, **dataclasses.asdict(rates)})
     if options.format == "json":

@@ -8,7 +8,9 @@ from typing import Literal
 from summaries import SummaryWriter, read_run
 from trainers import models
 from trainers.cli.flags import parse
-from trainers.cli.setup import start_tensorflow
+from trainers.cli.setup import describe_device, start_tensorflow
+from trainers.folder import RunFolder
+from trainers.models import configs
 
 
 def main(args: list[str]) -> None:
@@ -37,8 +39,9 @@ def evaluate(
     """
     if follow and step is not None:
         raise ValueError("--follow takes every checkpoint; leave --step out.")
+    configs.read(RunFolder(run))  # A wrong folder is refused before the slow import.
     start_tensorflow(device)
-    from checkpointing import CheckpointError, watch
+    from checkpointing import Checkpoint, CheckpointError, watch
     from trainers.models.trained import Trained
 
     trained = Trained(run, step)
@@ -47,15 +50,16 @@ def evaluate(
     split = {"test": True} if test else {}
     trainer = models.make_trainer(trained.name, trained.config, seed=trained.seed, **split)
     manager = trained.manager(trainer.state)
+    print(f"Device: {describe_device()}.", file=sys.stderr)
 
-    def results_at(step: int) -> dict[str, float]:
-        manager.restore(step, only=list(trainer.state))
+    def results_at(checkpoint: Checkpoint | int) -> dict[str, float]:
+        step = manager.restore(checkpoint, only=list(trainer.state))
         results = trainer.evaluate()
         print(f"step\t{step}", *(f"{k}\t{v:.6g}" for k, v in results.items()), sep="\n", flush=True)
         return results
 
     if not follow:
-        results_at(trained.step)
+        results_at(trained.checkpoint)
         return
     folder = trained.folder / ("follow-test" if test else "follow")
     with SummaryWriter(folder, max_queue=0) as writer:

@@ -1,51 +1,64 @@
 """Turns dataclasses and functions into flags."""
 
-import contextlib
-import inspect
-import io
-import re
+import difflib
+import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import tyro
+from tyro import _errors  # Its only hook for errors, which is why its version is pinned.
 
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-_DECORATION = re.compile("\x1b\\[[0-9;]*m|[\u2500-\u257f]")
-_ELABORATION = re.compile("Got errors|Argument helptext|For full helptext")
+
+
+class _Mistake(Exception):
+    """Gets past tyro, which would catch a ValueError."""
 
 
 def parse(target: Any, args: list[str], command: str, description: str | None = None) -> Any:
     """Makes the dataclass, or calls the function, from `args`. Bad flags raise a one-line error."""
     prog = f"stepkeeper {command}"
-    complaint = io.StringIO()
-    with contextlib.ExitStack() as parsing:
-        parsing.enter_context(contextlib.redirect_stderr(complaint))
-        if inspect.isroutine(target):
-            target = _after(parsing.close, target)
-        try:
+    try:
+        with _errors.on_parse_error(_complain):
             return tyro.cli(target, args=args, prog=prog, description=description, config=_STYLE)
-        except SystemExit as stop:
-            if not (stop.code and complaint.getvalue()):
-                raise
-    _title, _, body = _DECORATION.sub("", complaint.getvalue()).partition("\n")
-    cause = _ELABORATION.split(" ".join(body.split()))[0].rstrip(". ")
-    raise ValueError(f"{cause}. See `{prog} --help`.")
+    except _Mistake as mistake:
+        raise ValueError(f"{str(mistake).rstrip('.')}. See `{prog} --help`.") from None
 
 
-def _after(action: Callable[[], object], function: Callable) -> Callable:
-    """A function with the same flags and help, which first runs `action`."""
+def _complain(event: _errors.ParseErrorEvent) -> None:
+    match event:
+        case (
+            _errors.UnrecognizedArgs(tokens=[first, *_])
+            | _errors.MissingArgs(unrecognized_tokens=[first, *_])
+        ):
+            is_flag = first.startswith("--")
+            raise _Mistake(f"There is no flag {first}" if is_flag else f"{first!r} is one too many")
+        case _errors.MissingArgs(missing_arguments=[missing, *_]):
+            raise _Mistake(f"{_name(missing.arg)} is missing")
+        case _errors.InstantiationFailure(argument=None):
+            raise _Mistake(event.message)
+    if (argument := getattr(event, "argument", None)) is not None:
+        raise _Mistake(f"{_name(argument)} takes {_describe(argument.field.type_stripped)}")
 
-    def call(*positional: Any, **named: Any) -> Any:
-        action()
-        return function(*positional, **named)
 
-    call.__doc__, call.__annotations__ = (
-        function.__doc__,
-        typing.get_type_hints(function, include_extras=True),
+def _name(argument: Any) -> str:
+    return (
+        argument.field.intern_name.upper() if argument.is_positional() else argument.display_name()
     )
-    call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    return call
+
+
+def _describe(kind: Any) -> str:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(_describe(part) for part in parts if part is not types.NoneType)
+    if origin is Literal:
+        return " or ".join(map(str, parts))
+    if origin is tuple and parts[-1] is not ...:
+        return f"{len(parts)} values, each {_describe(parts[0])}"
+    if origin is not None:
+        return f"values with spaces between them, each {_describe(parts[0])}"
+    return {int: "a whole number", float: "a number"}.get(kind, "a value")
 
 
 def pick(
@@ -60,5 +73,7 @@ def pick(
             print(f"  {name:<15}{summary}")
         return None
     if args[0] not in choices:
-        raise ValueError(f"There is no {what} {args[0]!r}; start with one of {', '.join(choices)}.")
+        close = [*filter(choices.__contains__, args), *difflib.get_close_matches(args[0], choices)]
+        remedy = f"start with {close[0]}" if close else f"start with one of {', '.join(choices)}"
+        raise ValueError(f"There is no {what} {args[0]!r}; {remedy}.")
     return args[0]

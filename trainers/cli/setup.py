@@ -27,19 +27,28 @@ def import_tensorflow() -> None:
         os.close(stderr)
 
 
-def start_tensorflow(device: str, *, xla: bool = False) -> None:
+def start_tensorflow(device: str, *, deterministic: bool = True) -> None:
     """Chooses the device, and makes its kernels deterministic."""
     import_tensorflow()
     import tensorflow as tf
 
-    from trainers.devices import choose_device, gpu_count
+    from trainers.devices import choose_device
 
     choose_device(device)
-    # With this, XLA refuses max pooling's gradient even on the CPU, where it is deterministic.
-    if gpu_count() or not xla:
+    if deterministic:
         tf.config.experimental.enable_op_determinism()
     tf.get_logger().setLevel("ERROR")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {for_command(message)}\n"
+
+
+def describe_device() -> str:
+    """Where the work is done, such as "the CPU" or "gpu:1 (Tesla T4)"."""
+    import tensorflow as tf
+
+    if not (gpus := tf.config.get_visible_devices("GPU")):
+        return "the CPU"
+    name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unknown")
+    return f"gpu:{gpus[0].name.rpartition(':')[2]} ({name})"
 
 
 def make_strategy(name: StrategyName, peer_timeout: float = 300) -> Any:
@@ -62,6 +71,11 @@ def make_strategy(name: StrategyName, peer_timeout: float = 300) -> Any:
 def _check_cluster(name: str) -> None:
     try:
         config = json.loads(os.environ["TF_CONFIG"])
+        if config["task"]["type"] == "evaluator":
+            raise RuntimeError(
+                "TF_CONFIG makes this process the cluster's evaluator, which must not train; "
+                "have it run `stepkeeper evaluate RUN --follow`."
+            )
         config["cluster"][config["task"]["type"]][int(config["task"]["index"])]
     except (LookupError, TypeError, ValueError):
         example = {

@@ -1,13 +1,22 @@
 """`stepkeeper train MODEL`: trains a bundled model, or resumes its run."""
 
 import dataclasses
+import re
+import sys
+import time
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
 from trainers import models
 from trainers.cli.flags import parse, pick
-from trainers.cli.setup import StrategyName, import_tensorflow, make_strategy, start_tensorflow
+from trainers.cli.setup import (
+    StrategyName,
+    describe_device,
+    import_tensorflow,
+    make_strategy,
+    start_tensorflow,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +27,10 @@ class Options:
     """Train until the run has had this many steps."""
     epochs: int | None = None
     """Train until the run has had this many epochs."""
+    max_time: str | None = None
+    """Save and end after this long, such as 3h50m or 90s. The same command then goes on."""
     seed: int = 0
+    """For the first weights, the order of the data and dropout."""
     log_every: int | None = None
     """Steps between summaries. Like the next two, it has a default that suits the model."""
     evaluate_every: int | None = None
@@ -28,6 +40,7 @@ class Options:
     device: str = "auto"
     """auto (a GPU if there is one), cpu, gpu or gpu:N."""
     mode: Literal["eager", "graph", "xla"] = "graph"
+    """How the step runs. `stepkeeper benchmark` shows which is fastest."""
     strategy: StrategyName | None = None
     """Train on several devices, or on the cluster in TF_CONFIG."""
     peer_timeout: float = 300
@@ -37,9 +50,12 @@ class Options:
     With it, --data may name another, such as fashion-mnist."""
     allow_changes: bool = False
     """Resume although settings have changed."""
+    reopen: bool = False
+    """Go on with a run that a hook has stopped."""
 
 
 def main(args: list[str]) -> None:
+    started = time.monotonic()
     if (name := pick("model", models.MODELS, args, "train")) is None:
         return
     import_tensorflow()
@@ -52,8 +68,9 @@ def main(args: list[str]) -> None:
         raise ValueError("Give --steps or --epochs, not both.")
     if options.strategy and not getattr(model, "DISTRIBUTED", False):
         raise ValueError(f"{name} runs on one device only; leave --strategy out.")
+    allowed = None if options.max_time is None else _seconds(options.max_time)
     config = _with_data(config, model, name, options.download)
-    start_tensorflow(options.device, xla=options.mode == "xla")
+    start_tensorflow(options.device)
 
     cadences = ("log_every", "evaluate_every", "save_every")
     trainer = models.make_trainer(
@@ -67,7 +84,12 @@ def main(args: list[str]) -> None:
         allow_changes=options.allow_changes,
         **_given(options, *cadences),
     )
-    report = trainer.train(**_given(options, "steps", "epochs") or model.TARGET)
+    spread = f", with the {options.strategy} strategy" if options.strategy else ""
+    print(f"Device: {describe_device()}, in {options.mode} mode{spread}.", file=sys.stderr)
+    target: dict[str, Any] = _given(options, "steps", "epochs") or dict(model.TARGET)
+    if allowed is not None:  # A scheduler's limit includes the start-up.
+        target["max_seconds"] = max(allowed - (time.monotonic() - started), 1e-3)
+    report = trainer.train(**target, **{"reopen": True} if options.reopen else {})
     print(f"step\t{report.step}")
     for side, results in (("train", report.train), ("eval", report.eval or {})):
         for key, value in results.items():
@@ -76,6 +98,15 @@ def main(args: list[str]) -> None:
 
 def _given(options: Options, *names: str) -> dict[str, int]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _seconds(duration: str) -> float:
+    number = r"(\d+(?:\.\d+)?)"
+    match = re.fullmatch("".join(f"(?:{number}{unit} *)?" for unit in "dhms"), duration.lower())
+    if not (match and match[0]):
+        raise ValueError(f"--max-time is {duration!r}; give it with units, such as 3h50m or 90s.")
+    counts = map(float, match.groups("0"))
+    return sum(count * unit for count, unit in zip(counts, (86400, 3600, 60, 1), strict=True))
 
 
 def _with_data(config: Any, model: ModuleType, name: str, download: bool) -> Any:
@@ -90,4 +121,6 @@ def _with_data(config: Any, model: ModuleType, name: str, download: bool) -> Any
         for key, data_set in downloads.items():
             wanted = str(paths.get(key, data_set))
             paths[key] = fetch(wanted) if wanted in REGISTRY else paths[key]
-    return dataclasses.replace(config, **{key: path.resolve() for key, path in paths.items()})
+    return dataclasses.replace(
+        config, **{key: path.expanduser().resolve() for key, path in paths.items()}
+    )

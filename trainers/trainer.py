@@ -112,7 +112,7 @@ class Trainer:
         self._signals = Signals(may_abandon=not placement.has_peers)
         self._progress, self._clock = Progress(), Clock()
         self._settings = Settings(config, mode, self._seed, placement.replicas, allow_changes)
-        self._source = open_source(data, self._seed, console)
+        self._source = open_source(data, self._seed, console, placement.own_rows)
         self._engine = Engine(train_step, mode, placement, counters)
         self._audit = Audit(self._state, counters, console.warn)
         self._check_finite = FiniteCheck()
@@ -199,7 +199,7 @@ class Trainer:
                     "An earlier call of train() failed in the middle of its steps, and there is no "
                     "checkpoint to go back to. Make the model and the Trainer anew."
                 )
-            self._source.peek()
+            self._source.prepare()
             self._prepare_step()
             self._checkpointer.restore(None)
             return
@@ -209,7 +209,7 @@ class Trainer:
         self._settings.compare(record, self._folder, self._console)
         self._progress.load_state_dict(record)
         with self._signals.abandoning():
-            batch = self._source.seek(record)
+            self._source.seek(record)
         self._prepare_step()
         try:
             self._checkpointer.restore(checkpoint)
@@ -218,7 +218,7 @@ class Trainer:
                 raise
             # An eager step builds its layers only by running. The restore undoes its effects.
             with self.writer.record_every(2**62):
-                self._engine.run_once(batch, self._progress.step)
+                self._engine.run_once(self._source.example(), self._progress.step)
             self._checkpointer.restore(checkpoint)
         self._console.say_resumed(self._progress.step, self._source)
 
@@ -243,7 +243,7 @@ class Trainer:
     def _run_steps(self, target: Target) -> None:
         """Runs steps until the next thing is due, or the clock asks for a cut."""
         progress, before = self._progress, self._progress.step
-        self._source.peek()
+        self._source.prepare()
         last = target.last_step(before, self._source)
         room = min(self._cadence.steps_to_next(before), target.steps_left(before))
         self._has_trained = True

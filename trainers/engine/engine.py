@@ -30,7 +30,7 @@ class Engine:
         self._step: Any = compile_step(placement.for_training(unary), mode)
         self._placement = placement
         self._counters = counters
-        self._loop = Loop(self._step, self._begin)
+        self._loop = Loop(self._step, self._begin, xla=mode == "xla")
         self._watch: contextlib.AbstractContextManager | None = None
         self.is_compiled = mode != "eager"
 
@@ -59,7 +59,7 @@ class Engine:
             self._begin(first)
             fetched = self._placement.map(self._step, source.take(count))
             results = (as_floats(values, "train_step") for values in fetched)
-        elif self.is_compiled and (cursor := source.cursor()):
+        elif self.is_compiled and (cursor := source.cursor(count)):
             yield self._loop.run(source, cursor, first, count)
             return
         else:

@@ -1,6 +1,6 @@
 """Many steps in one compiled call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,54 +11,76 @@ from trainers.sources import Cursor, Source
 Block = tuple[int, dict[str, list[float]]]
 """A number of consecutive steps, and each key's value at each of them."""
 
+_XLA_STEPS = 256  # XLA needs a fixed size for the results. Any other would compile again.
+
 
 class Loop:
     """Applies a compiled step to the batches at a source's cursor.
 
     Args:
         begin: Traced before each update, with its number.
+        xla: Compile the whole loop with XLA, where the cursor allows that.
     """
 
-    def __init__(self, step: Any, begin: Callable[[tf.Tensor], None]) -> None:
+    def __init__(self, step: Any, begin: Callable[[tf.Tensor], None], xla: bool = False) -> None:
         self._step = step
         self._begin = begin
-        self._traced: dict[str, Callable] = {}
+        self._xla = xla
+        self._traced: list[tuple[Any, Callable, list[str]]] = []
 
     def run(self, source: Source, cursor: Cursor, first: int, count: int) -> Block:
-        """Runs `count` updates from number `first` on, or fewer if the epoch ends."""
-        if (key := repr(cursor.spec)) not in self._traced:
-            self._traced[key] = self._trace(cursor, source.batch_spec())
-        span = tf.constant([first, count], tf.int64)
-        done, more, value, columns = self._traced[key](cursor.value, span)
+        """Runs `count` updates from number `first` on, or fewer if the cursor has no more."""
+        xla = self._xla and cursor.limit is not None
+        count = min(count, cursor.limit or count, _XLA_STEPS if xla else count)
+        found = next((entry for entry in self._traced if entry[0] == cursor.spec), None)
+        _, loop, keys = entry = found or self._trace(cursor, source.batch_spec(), xla)
+        try:
+            done, more, value, results = loop(
+                cursor.value, tf.constant([first, count], tf.int64), *cursor.tables
+            )
+        except tf.errors.InvalidArgumentError as error:
+            if found or not xla or "compile-time constant" not in error.message:
+                raise
+            # The step takes a shape from its batch's values, so XLA must compile it by itself.
+            self._xla = False
+            return self.run(source, cursor, first, count)
+        if not found:
+            self._traced.append(entry)
         source.advance(done := int(done), value, bool(more))
-        return done, {key: column.numpy()[:done].tolist() for key, column in columns.items()}
+        return done, dict(zip(keys, results.numpy()[:done].T.tolist(), strict=True))
 
-    def _trace(self, cursor: Cursor, batch_spec: Any) -> Callable:
+    def _trace(self, cursor: Cursor, batch_spec: Any, xla: bool) -> tuple[Any, Callable, list[str]]:
         step = self._step.get_concrete_function(batch_spec)
         keys = result_keys(step.structured_outputs, "train_step")
         spec, apply = cursor.spec, cursor.apply
 
-        def loop(value: Any, span: tf.Tensor) -> tuple:
+        def loop(value: Any, span: tf.Tensor, *tables: Sequence) -> tuple:
             first, count = span[0], tf.cast(span[1], tf.int32)
 
-            def body(done: tf.Tensor, more: tf.Tensor, value: Any, columns: list) -> tuple:
+            def body(done: tf.Tensor, more: tf.Tensor, value: Any, rows: tf.TensorArray) -> tuple:
                 self._begin(first + tf.cast(done, tf.int64))
-                results, value, more = apply(step, value)
+                results, value, more = apply(step, value, tables)
                 results = as_tensors(results, "train_step")
-                columns = [c.write(done, results[k]) for k, c in zip(keys, columns, strict=True)]
-                return done + 1, more, value, columns
+                row = tf.convert_to_tensor([results[key] for key in keys], tf.float64)
+                return done + 1, more, value, rows.write(done, row)
 
             # The host adds the values up, and so knows the very step at which one was not finite.
-            columns = [tf.TensorArray(tf.float64, count, element_shape=()) for _ in keys]
-            scalar, unknown = tf.TensorShape([]), tf.TensorShape(None)
-            done, more, value, columns = tf.while_loop(
+            size = _XLA_STEPS if xla else count
+            rows = tf.TensorArray(tf.float64, size, element_shape=[len(keys)])
+            scalar = tf.TensorShape([])
+            done, more, value, rows = tf.while_loop(
                 lambda done, more, *_: more & (done < count),
                 body,
-                (0, True, value, columns),
-                shape_invariants=(scalar, scalar, spec, [unknown] * len(keys)),
+                (0, True, value, rows),
+                shape_invariants=(scalar, scalar, spec, tf.TensorShape(None)),
                 parallel_iterations=1,
             )
-            return done, more, value, {k: c.stack() for k, c in zip(keys, columns, strict=True)}
+            return done, more, value, rows.stack()
 
-        function = tf.function(loop, autograph=False)
-        return function.get_concrete_function(spec, tf.TensorSpec([2], tf.int64))
+        function = tf.function(loop, autograph=False, jit_compile=xla)
+        tables = map(tf.TensorSpec.from_tensor, cursor.tables)
+        return (
+            spec,
+            function.get_concrete_function(spec, tf.TensorSpec([2], tf.int64), *tables),
+            keys,
+        )

@@ -14,12 +14,14 @@ class Placement:
         is_chief: This process writes the run's files.
         is_remote: Steps are sent to other processes through `map`.
         has_peers: Other processes run this same loop, and must do everything in step with it.
+        own_rows: With peers, gives the rows that this process uses of a batch of some size.
     """
 
     is_chief = True
     is_remote = False
     has_peers = False
     replicas = 1
+    own_rows: Callable[[int], slice] | None = None
 
     def scope(self) -> contextlib.AbstractContextManager:
         """Where to make the variables that steps read."""

@@ -51,6 +51,11 @@ def batch_size(batch: Any) -> tf.Tensor:
     return tf.constant(1)
 
 
+def first_row(replica: Any, replicas: int, size: Any) -> Any:
+    """Where a replica's rows start in a global batch of `size`."""
+    return (replica * size + replicas - 1) // replicas
+
+
 def shard(batch: Any, *, allow_empty: bool) -> tuple[Any, tf.Tensor]:
     """The calling replica's rows of a global batch, and their fraction of it.
 
@@ -60,7 +65,7 @@ def shard(batch: Any, *, allow_empty: bool) -> tuple[Any, tf.Tensor]:
     replica = tf.distribute.get_replica_context()
     index, count = tf.cast(replica.replica_id_in_sync_group, tf.int32), replica.num_replicas_in_sync
     size = batch_size(batch)
-    start, stop = ((i * size + count - 1) // count for i in (index, index + 1))
+    start, stop = (first_row(i, count, size) for i in (index, index + 1))
     share = tf.cast(stop - start, tf.float64) / tf.cast(size, tf.float64)
     if not allow_empty:
         start = tf.minimum(start, stop - 1)

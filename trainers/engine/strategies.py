@@ -17,7 +17,7 @@ import tensorflow as tf
 from checkpointing import Inventory
 from trainers import tf_internals
 from trainers.engine.placement import Placement
-from trainers.engine.replicas import shard, sharing
+from trainers.engine.replicas import first_row, shard, sharing
 from trainers.engine.watchdog import Watchdog
 from trainers.errors import TrainingError
 from trainers.graphs import components
@@ -90,6 +90,12 @@ class Workers(Replicas):
         self._gather = tf.function(lambda rows: strategy.gather(rows, axis=0), autograph=False)
         ids = strategy.run(lambda: tf.distribute.get_replica_context().replica_id_in_sync_group)
         self._ids = [int(i) for i in strategy.experimental_local_results(ids)]
+        self.own_rows = self._own_rows
+
+    def _own_rows(self, size: int) -> slice:
+        low, high = min(self._ids), max(self._ids)
+        start, second, stop = (first_row(i, self.replicas, size) for i in (low, low + 1, high + 1))
+        return slice(min(start, second - 1), stop)  # A replica without rows borrows one.
 
     def running(self) -> contextlib.AbstractContextManager:
         return _explaining_lost_peers()

@@ -2,12 +2,20 @@
 
 from typing import Any
 
+from trainers.sources.arrays import Arrays
 from trainers.sources.base import Cursor, Listener, Source
+from trainers.sources.indexed import ArraySource, EmptySource, OwnRows
 from trainers.sources.replay import ReplaySource
 
-__all__ = ["Cursor", "Listener", "Source", "open_source"]
+__all__ = ["Arrays", "Cursor", "Listener", "Source", "open_source"]
 
 
-def open_source(data: Any, seed: int, listener: Listener) -> Source:
+def open_source(
+    data: Any, seed: int, listener: Listener, own_rows: OwnRows | None = None
+) -> Source:
     """The source for a user's `data` argument. Nothing is read yet."""
+    if data is None:
+        return EmptySource(listener)
+    if isinstance(data, Arrays):
+        return ArraySource(data, seed, listener, own_rows)
     return ReplaySource(data, seed, listener)

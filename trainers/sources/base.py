@@ -1,6 +1,7 @@
 """What the Trainer needs of its data."""
 
-from collections.abc import Callable, Iterator
+import abc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 
@@ -17,55 +18,118 @@ class Cursor(NamedTuple):
 
     Attributes:
         spec: The specs of `value`. The loop is traced once for each.
-        apply: Calls a step on the batch at a value. Returns the step's results, the next value,
-            and whether there is a batch at that too.
+        apply: Takes a step, a value and the tables, and calls the step on the batch there. Returns
+            the step's results, the next value, and whether there is a batch at that too.
+        tables: Tensors that the loop reads and does not change.
+        limit: The most batches that one loop may use. A cursor that has a limit holds nothing but
+            tensors of fixed shapes, so XLA can compile the whole loop.
     """
 
     value: Any
     spec: Any
-    apply: Callable[[Callable, Any], tuple[Any, Any, Any]]
+    apply: Callable[[Callable, Any, Sequence], tuple[Any, Any, Any]]
+    tables: Sequence = ()
+    limit: int | None = None
 
 
-class Source(Protocol):
+class Position(NamedTuple):
+    """The epoch of the latest batch, how many of its batches were used, and whether that is all."""
+
+    epoch: int = -1
+    taken: int = 0
+    ended: bool = True
+
+
+class Source(abc.ABC):
     """Hands out batches, one epoch after another, and finds its way back after a restart.
 
     Attributes:
         epoch: The epoch of the latest batch, from 0.
         taken: How many of its batches were used.
+        between_epochs: The latest batch was the last of its epoch. True at the start.
         length: The number of batches in an epoch, where that is known. It may be infinite.
         is_empty: The step takes no data, and each batch is None.
+        kind: Names the order in which this source reads. Sources of one kind share positions.
     """
 
-    epoch: int
-    taken: int
-    length: float | None
-    is_empty: bool
+    kind: str
+    is_empty = False
+    length: float | None = None
 
-    @property
-    def between_epochs(self) -> bool:
-        """Whether the latest batch was the last of its epoch. True at the start."""
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.epoch, self.taken, self.between_epochs = Position()
 
     @property
     def runs_python(self) -> bool:
-        """Whether threads of the data run Python, and so may draw from its global generators."""
+        """Whether threads of the data may be drawing from Python's global generators just now."""
+        return False
 
+    @property
+    def shared(self) -> list[Any]:
+        """The variables, generators and loaders that the data changes ahead of the step.
+
+        The source saves and restores them. Nobody else may put an earlier value back.
+        """
+        return []
+
+    @abc.abstractmethod
     def peek(self) -> Any:
         """The coming batch. It starts the next epoch if one has ended."""
 
+    def prepare(self) -> None:
+        """Starts the next epoch if one has ended. Unlike `peek`, it need not read a batch."""
+        self.peek()
+
+    @abc.abstractmethod
+    def example(self) -> Any:
+        """Some batch. The position stays, but must have been set by `prepare` or `seek`."""
+
+    @abc.abstractmethod
     def batch_spec(self) -> Any:
         """What to trace the step with: the specs of a batch, or an example of one."""
 
+    @abc.abstractmethod
     def take(self, count: int) -> Iterator:
         """Yields up to `count` batches of this epoch, and moves on as each has been used."""
 
-    def cursor(self) -> Cursor | None:
-        """The position for a compiled loop, or None if only Python can read this data."""
+    @abc.abstractmethod
+    def cursor(self, count: int) -> Cursor | None:
+        """The position for a compiled loop of up to `count` steps, or None to use `take`."""
 
+    @abc.abstractmethod
     def advance(self, count: int, value: Any, more: bool) -> None:
         """Takes the cursor's value back from a loop that has used `count` batches."""
 
     def state_dict(self) -> dict[str, Any]:
         """The position, under keys that a checkpoint stores beside the Trainer's own."""
+        position = Position(self.epoch, self.taken, self.between_epochs)
+        return {"position": position._asdict(), "source": {"kind": self.kind, **self._notes()}}
 
-    def seek(self, state: dict[str, Any]) -> Any:
-        """Goes to a position, and warns if the data there has changed. Returns some batch."""
+    def seek(self, record: dict[str, Any]) -> None:
+        """Goes to a position, forwards or backwards, and warns if the data there has changed.
+
+        Data that must be read to get there is read only when the next batch is asked for.
+        """
+        saved = record["position"]
+        if "source" in record:
+            position, notes = Position(**saved), record["source"]
+        else:  # Format 1 had one kind of source.
+            position = Position(saved["epoch"], saved["taken"], saved["next"] is None)
+            notes = {"kind": "batches", "first": saved["first"], "next": saved["next"]}
+            notes["format_1"] = record.get("start_values", [])
+        if notes["kind"] != self.kind:
+            self._listener.say(
+                f"This run has read {notes['kind']} so far, and now reads {self.kind}. It goes on "
+                "at the same epoch and batch, in the order of the new data."
+            )
+            notes = {}
+        self._go_to(position, notes)
+
+    @abc.abstractmethod
+    def _notes(self) -> dict[str, Any]:
+        """What `_go_to` needs besides the position, to get there and to check the data."""
+
+    @abc.abstractmethod
+    def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
+        """Does the work of `seek`. The notes are empty if another kind of source wrote them."""

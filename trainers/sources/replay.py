@@ -11,17 +11,20 @@ import tensorflow as tf
 from trainers.errors import TrainingError
 from trainers.seeding import derive_seed, seed_host
 from trainers.sources import batches
-from trainers.sources.base import Cursor, Listener
+from trainers.sources.base import Cursor, Listener, Position, Source
 from trainers.sources.batches import END, Epochs
 from trainers.tf_internals import temporary_seed
 
 _SKIP_AT_ONCE = 128
 
 
-class ReplaySource:
+class ReplaySource(Source):
     """Reads one batch ahead, to know an epoch's end at its last step and to fingerprint it."""
 
+    kind = "batches"
+
     def __init__(self, data: Any, seed: int, listener: Listener) -> None:
+        super().__init__(listener)
         self.is_empty = data is None
         self._function = data if batches.is_function(data) else None
         if not self.is_empty and self._function is None:
@@ -36,9 +39,8 @@ class ReplaySource:
         self._iterator: Iterator = iter(())
         self._start_values: list[np.ndarray] = []  # Of the data's variables, as the epoch began.
 
-    @property
-    def between_epochs(self) -> bool:
-        return self._batch is END
+    def example(self) -> Any:
+        return self._example
 
     @property
     def runs_python(self) -> bool:
@@ -58,7 +60,7 @@ class ReplaySource:
             self._move(1, next(self._iterator, END))
             count -= 1
 
-    def cursor(self) -> Cursor | None:
+    def cursor(self, count: int) -> Cursor | None:
         if self.is_empty:
             return Cursor((), (), lambda step, nothing: (step(None), nothing, True))
         if not isinstance(self._iterator, tf.data.Iterator):
@@ -71,16 +73,14 @@ class ReplaySource:
     def advance(self, count: int, value: Any, more: bool) -> None:
         self._move(count, None if self.is_empty else value[1] if more else END)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _notes(self) -> dict[str, Any]:
         coming = None if self.between_epochs else batches.fingerprint(self._batch)
-        position = {"epoch": self.epoch, "taken": self.taken, "first": self._first, "next": coming}
-        return {"position": position, "start_values": self._start_values}
+        return {"first": self._first, "next": coming, "format_1": self._start_values}
 
-    def seek(self, state: dict[str, Any]) -> Any:
-        position = state["position"]
-        self._open(position["epoch"], state.get("start_values", ()))
-        taken = position["taken"]
-        if position["next"] is None:
+    def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
+        self._open(position.epoch, notes.get("format_1", ()))
+        taken = position.taken
+        if position.ended:
             if self._function is None or self._epochs.variables:
                 self._epochs.abandon(self._iterator)
             self._move(taken, END)
@@ -90,17 +90,16 @@ class ReplaySource:
                 self._listener.show_skip("batches", done, to_skip)
                 batches.skip(self._iterator, min(_SKIP_AT_ONCE, to_skip - done))
             self._move(taken, next(self._iterator, END))
-        if self.state_dict()["position"] != position:
+        if notes and any(self._notes()[key] != notes[key] for key in ("first", "next")):
             self._listener.warn(
-                f"The data at step {state['step']} is not what it was before the restart, so the "
+                f"The data at step {taken} is not what it was before the restart, so the "
                 "resume is not exact. Call set_seed before making the data, and iterate it nowhere "
                 "else."
             )
-        return self._example
 
     def _move(self, count: int, coming: Any) -> None:
         self.taken += count
-        self._batch = coming
+        self._batch, self.between_epochs = coming, coming is END
         if self.between_epochs:
             self.length = self.taken
 
@@ -124,6 +123,7 @@ class ReplaySource:
         if first is END:
             raise TrainingError(self._explain_empty(epoch))
         self._iterator, self._batch, self.epoch, self.taken = iterator, first, epoch, 0
+        self.between_epochs = False
         self._example, self._first = first, batches.fingerprint(first)
         self.length = batches.length(self._epochs.data) or self.length
 
@@ -136,7 +136,7 @@ class ReplaySource:
         return f"data has no batches for epoch {epoch}. Is the batch larger than the data?"
 
 
-def _read_ahead(step: Callable, value: tuple) -> tuple[Any, tuple, tf.Tensor]:
+def _read_ahead(step: Callable, value: tuple, tables: Sequence) -> tuple[Any, tuple, tf.Tensor]:
     iterator, batch = value
     results = step(batch)
     coming = iterator.get_next_as_optional()

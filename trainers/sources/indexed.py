@@ -1,0 +1,172 @@
+"""Sources whose position is only a number: `Arrays`, and no data at all."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainers.sources.arrays import Arrays, Batching
+from trainers.sources.base import Cursor, Listener, Position, Source
+
+DEVICE_BYTES = 2**30
+"""Arrays up to this size are copied to the device. Larger ones are sent a window at a time."""
+
+_WINDOW_BYTES = 2**25
+_WINDOW_BATCHES = 256
+
+OwnRows = Callable[[int], slice]
+"""Which rows of a batch of some size this process trains on."""
+
+
+class ArraySource(Source):
+    """Gives a compiled loop tables of rows, and the row numbers of the coming batches."""
+
+    kind = "Arrays"
+
+    def __init__(
+        self, data: Arrays, seed: int, listener: Listener, own_rows: OwnRows | None = None
+    ) -> None:
+        super().__init__(listener)
+        self._batching = batching = Batching(data, seed)
+        self._table, self._own_rows = batching.table, own_rows
+        self.length: int = batching.length
+        fitting = _WINDOW_BYTES // (batching.size * self._table.row_bytes)
+        self._window = min(batching.full, _WINDOW_BATCHES)
+        self._window_on_host = max(1, min(self._window, fitting))
+        self._start = tf.constant(0, tf.int64)
+
+    def prepare(self) -> None:
+        if self.between_epochs:
+            self.epoch, self.taken, self.between_epochs = self.epoch + 1, 0, False
+
+    def peek(self) -> Any:
+        self.prepare()
+        return self._table.pack(self._table.read(self._batching.rows(self.epoch, self.taken)))
+
+    def example(self) -> Any:
+        return self._table.pack(self._table.read(np.arange(self._batching.size)))
+
+    def batch_spec(self) -> Any:
+        return self._batching.spec
+
+    def take(self, count: int) -> Iterator:
+        for _ in range(0 if self.between_epochs else min(count, self.length - self.taken)):
+            rows = self._batching.rows(self.epoch, self.taken)
+            yield self._table.pack(self._table.read(rows, self._wanted(len(rows), 1)))
+            self.advance(1)
+
+    def cursor(self, count: int) -> Cursor | None:
+        size, tables = self._batching.size, self._on_device
+        window = self._window if tables else self._window_on_host
+        count = min(count, window, self._batching.full - self.taken)
+        if not count:
+            return None  # A smaller last batch has another shape.
+        # Always a whole window, since XLA would compile the loop again for each shape.
+        rows = np.zeros(window * size, np.int64)
+        rows[: count * size] = self._batching.rows(self.epoch, self.taken, count)
+        if not tables:
+            wanted = np.zeros(len(rows), bool)
+            own = self._wanted(size, count)
+            wanted[: count * size] = True if own is None else own
+            tables = self._table.read(rows, None if wanted.all() else wanted)
+            rows = np.arange(len(rows))
+        order = tf.constant(rows.reshape(window, size))
+        spec = tf.TensorSpec([], tf.int64)
+        return Cursor(self._start, spec, self._gather, [order, *tables], count)
+
+    def advance(self, count: int, value: Any = None, more: bool = True) -> None:
+        self.taken += count
+        self.between_epochs = self.taken == self.length
+
+    def _gather(self, step: Callable, index: tf.Tensor, tables: Sequence) -> tuple:
+        order, *columns = tables
+        rows = tf.gather(order, index)
+        batch = self._table.pack([tf.gather(column, rows) for column in columns])
+        return step(batch), index + 1, True
+
+    @functools.cached_property
+    def _on_device(self) -> list[tf.Tensor]:
+        """A copy of the columns, or nothing if they stay on the host."""
+        table = self._table
+        if table.is_mapped or self._own_rows or table.rows * table.row_bytes > DEVICE_BYTES:
+            return []
+        try:
+            return [tf.identity(column) for column in table.whole()]
+        except (tf.errors.ResourceExhaustedError, tf.errors.InternalError):  # The device is full.
+            return []
+
+    def _wanted(self, size: int, count: int) -> np.ndarray | None:
+        """Marks this process's rows in `count` batches. None means all of them."""
+        if self._own_rows is None:
+            return None
+        wanted = np.zeros((count, size), bool)
+        wanted[:, self._own_rows(size)] = True
+        return wanted.reshape(-1)
+
+    def _notes(self) -> dict[str, Any]:
+        batching = self._batching
+        settings = {"rows": self._table.rows, "batch_size": batching.size}
+        settings |= {"shuffle": batching.shuffle, "batches": self.length}
+        return {"settings": settings, "digests": self._table.digests}
+
+    def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
+        epoch, taken, ended = position
+        if notes and (change := self._describe_change(notes)):
+            self._listener.warn(
+                f"The data has changed since the checkpoint: {change}. The run goes on with the "
+                "new data, so it differs from one that was never stopped."
+            )
+        if not ended and taken > self.length:  # It was endless, or longer.
+            epoch, taken = epoch + (taken - 1) // self.length, (taken - 1) % self.length + 1
+        self.epoch, self.taken = epoch, self.length if ended and taken else taken
+        self.between_epochs = ended or taken == self.length
+
+    def _describe_change(self, notes: dict[str, Any]) -> str:
+        now = self._notes()
+        for name, value in now["settings"].items():
+            if value != notes["settings"][name]:
+                return f"{name} was {notes['settings'][name]} and is {value}"
+        names = [name for name, x in now["digests"].items() if x != notes["digests"].get(name)]
+        if not names:
+            return ""
+        return (
+            f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} other contents "
+            "(if they are drawn or split at random, seed that)"
+        )
+
+
+class EmptySource(Source):
+    """One endless epoch in which each batch is None."""
+
+    kind = "batches"
+    is_empty = True
+    length = math.inf
+
+    def peek(self) -> None:
+        self.epoch, self.between_epochs = 0, False
+
+    def example(self) -> None:
+        return None
+
+    def batch_spec(self) -> None:
+        return None
+
+    def take(self, count: int) -> Iterator:
+        for _ in range(count):
+            yield None
+            self.taken += 1
+
+    def cursor(self, count: int) -> Cursor:
+        return Cursor((), (), lambda step, nothing, tables: (step(None), nothing, True))
+
+    def advance(self, count: int, value: Any, more: bool) -> None:
+        self.taken += count
+
+    def _notes(self) -> dict[str, Any]:
+        return {}
+
+    def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
+        self.epoch, self.taken, self.between_epochs = *position[:2], position.epoch < 0

@@ -1,5 +1,7 @@
 """The small files of a run folder, on a local disk or in object storage."""
 
+import dataclasses
+import hashlib
 import itertools
 import json
 import os
@@ -7,8 +9,27 @@ import posixpath
 from typing import Any
 
 from summaries import SummaryWriter, open_folder, read_events
+from trainers.errors import TrainingError
 
 CONFIG = "config.json"
+ORIGIN = "fork.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a fork comes from.
+
+    Attributes:
+        parent: The parent's absolute path, or its URL.
+        given: The same as the program gave it, which still holds after the project has moved.
+        step: That of the checkpoint.
+        complete: Whether everything has been copied.
+    """
+
+    parent: str
+    given: str
+    step: int
+    complete: bool
 
 
 class RunFolder:
@@ -18,6 +39,7 @@ class RunFolder:
         self.location = os.path.expanduser(location)
         self._files = open_folder(location)
         self.is_remote = self._files.is_remote
+        self.absolute = str(self._files) if self.is_remote else os.path.realpath(str(self._files))
 
     def __str__(self) -> str:
         return self.location
@@ -44,23 +66,65 @@ class RunFolder:
             with open(self / name, "ab") as file:
                 file.write(content)
 
+    def holds_a_run(self) -> bool:
+        has_events = any(open_folder(self / name).event_files() for name in ("", "train", "eval"))
+        return has_events or any(map(self._files.exists, (CONFIG, "checkpoints")))
+
+    def is_inside(self, other: "RunFolder") -> bool:
+        return f"{self.absolute}/".startswith(f"{other.absolute}/")
+
+    def origin(self) -> Origin | None:
+        """Where this run was forked from, if it is a fork."""
+        if (content := self.read(ORIGIN)) is None:
+            return None
+        try:
+            fields = json.loads(content)
+            return Origin(*(fields[field.name] for field in dataclasses.fields(Origin)))
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(
+                f"{self / ORIGIN} is damaged. It only names the run's parent, so you can delete it."
+            ) from None
+
+    def record_origin(self, origin: Origin) -> None:
+        self.write(ORIGIN, _as_json(dataclasses.asdict(origin)))
+
     def record_config(self, config: dict[str, Any]) -> None:
+        """Records the config that is about to train here. Refuses a fork that is not all there."""
+        if (origin := self.origin()) and not origin.complete:
+            raise TrainingError(
+                f"Forking {origin.parent} into {self} was interrupted. Fork again to finish it."
+            )
+        self.write_config(config)
+
+    def write_config(self, config: dict[str, Any]) -> None:
         """Makes `config.json` and the hparams show `config`, unless they do already."""
-        content = json.dumps(config, indent=2).encode() + b"\n"
-        if self.read(CONFIG) == content:
+        content, before = _as_json(config), self.read(CONFIG)
+        suffix = f".config-{hashlib.sha256(content).hexdigest()[:8]}"
+        recorded = [
+            name
+            for name in self._files.event_files()
+            if ".config-" in name or (before and _holds_hparams_of_format_1(self / name))
+        ]
+        expected = [suffix] if config else []
+        if before == content and [name[-len(suffix) :] for name in recorded] == expected:
             return
         # TensorBoard shows the first hparams that it finds in a folder, so the old ones must go.
-        for name in self._files.event_files():
-            if _holds_only_hparams(self / name):
-                self._files.remove(name)
+        for name in recorded:
+            self._files.remove(name)
         if config:
             # The dashboard lists the metrics of the folders below that of the hparams.
-            with SummaryWriter(self.location) as writer:
+            with SummaryWriter(self.location, filename_suffix=suffix) as writer:
                 writer.hparams(config)
-        self.write(CONFIG, content)  # Last, so that all is done again after a kill.
+        self.write(CONFIG, content)
 
 
-def _holds_only_hparams(path: str) -> bool:
-    events = (event for event in read_events(path) if not event.file_version)
-    first = [[value.tag for value in event.summary.value] for event in itertools.islice(events, 2)]
-    return first == [["_hparams_/session_start_info"]]
+def _as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def _holds_hparams_of_format_1(path: str) -> bool:
+    """Such a file has no suffix to tell it by. It has our header, the hparams and nothing else."""
+    events = list(itertools.islice(read_events(path), 3))
+    tags = [[value.tag for value in event.summary.value] for event in events]
+    is_old = events and events[0].source_metadata.writer.startswith('stepkeeper {"format": 1,')
+    return bool(is_old) and tags == [[], ["_hparams_/session_start_info"]]

@@ -46,6 +46,24 @@ def test_filters_take_patterns_and_the_folders_inside_a_run(tmp_path, capsys):
     assert [(r["run"], r["value"]) for r in found] == [("a[1]/eval", "3.0"), ("a[1]/train", "1.0")]
 
 
+@pytest.mark.parametrize("tag", ["eval/loss", "eval/*"])
+def test_a_tag_may_be_named_with_its_folder_as_in_runs(tmp_path, capsys, tag):
+    write_run(tmp_path / "a", {}, train={"loss": [1]}, eval={"loss": [3]})
+    for root in (tmp_path, tmp_path / "a"):
+        assert [row["value"] for row in rows(export(capsys, root, "--tag", tag))] == ["3.0"]
+
+
+@pytest.mark.parametrize("name", ["x.xlsx", "x.JSON", "x.tsv", "x.csv.gz"])
+def test_a_name_that_promises_another_format_is_refused(tmp_path, capsys, name):
+    write_run(tmp_path, {}, own={"x": [1]})
+    assert main(["export", str(tmp_path), "--output", str(tmp_path / name)]) == 1
+    assert ".csv" in capsys.readouterr().err
+    assert not (tmp_path / name).exists()
+    export(capsys, tmp_path, "--output", tmp_path / name, "--format", "csv")
+    export(capsys, tmp_path, "--output", tmp_path / "x.txt")
+    assert (tmp_path / name).read_text() == (tmp_path / "x.txt").read_text()
+
+
 def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path, capsys):
     tags = ["\t1", " =1", "+1", "-1", "=1+1", "@a"]
     write_run(tmp_path / "=run", {}, own={tag: [-1] for tag in tags})

@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 
@@ -42,6 +43,23 @@ def test_runs_are_chosen_and_sorted_and_the_direction_can_be_set(root, capsys):
     assert rows[1:] == [["run", "step", "last", "max"], ["a", "30", "2", "3"]]
 
 
+@pytest.mark.parametrize("width", [40, 80])
+def test_a_terminal_gets_every_number_in_tables_that_fit(tmp_path, capsys, monkeypatch, width):
+    numbers = []
+    for n, name in enumerate(["a", "b" * 60]):
+        curves = {f"{name[0]}/metric number {i}": [9 * n + i / 7 + 1e-3] for i in range(9)}
+        write_run(tmp_path / name, {"data": "/data" * 20 * n}, own=curves)
+        numbers += [f"{value:.5g}" for (value,) in curves.values()]
+    assert len(table(capsys, tmp_path)) == 4  # into a pipe, each run is one line
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert main(["runs", str(tmp_path)]) == 0
+    shown = re.sub("\x1b.*?m", "", capsys.readouterr().out)
+    assert max(map(len, shown.splitlines())) <= width
+    assert [shown.split().count(number) for number in numbers] == [2] * 18
+
+
 def test_names_are_shown_literally(tmp_path, capsys):
     write_run(tmp_path / "[red]", {}, own={"a\x1b[0m": [1]})
     rows = table(capsys, tmp_path)
@@ -63,6 +81,13 @@ def test_reading_commands_do_not_import_tensorflow(root):
     code = (
         "import sys; from trainers.cli import main\n"
         "assert not any(main([command, '.']) for command in ('runs', 'export', 'plot'))\n"
+        "assert not main(['thin', 'a', '--output', 'small'])\n"
         "assert 'tensorflow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], cwd=root, check=True, capture_output=True)
+
+
+def test_thin_says_what_it_kept(root, capsys):
+    assert main(["thin", str(root / "a"), "--output", str(root / "small"), "--points", "2"]) == 0
+    assert capsys.readouterr().out == "eval: kept 2 of 2 points\ntrain: kept 4 of 5 points\n"
+    assert table(capsys, root / "small")[2] == ["small", "30", "0.25", "0.5", "2", "2"]

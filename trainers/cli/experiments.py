@@ -13,6 +13,7 @@ import tyro
 import summaries
 
 Root = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ROOT")]
+Run = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")]
 Patterns = Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATTERN...", help_behavior_hint="")]
 
 
@@ -21,6 +22,7 @@ class Experiment:
     """One training run: a folder of events, or one with `train/` and its siblings inside."""
 
     name: str
+    location: str
     hparams: dict[str, Any] = field(default_factory=dict)
     # By subfolder and tag. The subfolder is "" for the experiment's own events.
     curves: dict[tuple[str, str], summaries.Series[np.ndarray]] = field(default_factory=dict)
@@ -28,20 +30,25 @@ class Experiment:
 
 def read(root: str, raw: bool = False) -> dict[str, summaries.Run]:
     if not (runs := summaries.read_runs(root, raw=raw)):
-        raise ValueError(f"There are no event files under {root}; give the logdir of a run.")
+        raise no_events(root)
     return runs
 
 
-def select(root: str, runs: Sequence[str], tags: Sequence[str]) -> list[Experiment]:
+def no_events(root: str) -> ValueError:
+    return ValueError(f"There are no event files under {root}; give the logdir of a run.")
+
+
+def select(root: str, runs: Sequence[str], tags: Sequence[str], raw: bool) -> list[Experiment]:
     """Returns the experiments whose names match `runs`, with the curves that match `tags`."""
-    everything = read(root)
+    everything = read(root, raw)
     found: dict[str, Experiment] = {}
     for name, run in everything.items():
         parent, part = posixpath.split(name)
         if name == "." or posixpath.join(parent, "train") not in everything:
             parent, part = name, ""
         title = _root_name(root) if parent in ("", ".") else parent
-        experiment = found.setdefault(parent or ".", Experiment(title))
+        location = root if parent in ("", ".") else posixpath.join(root, parent)
+        experiment = found.setdefault(parent or ".", Experiment(title, location))
         experiment.hparams |= run.hparams
         experiment.curves |= {(part, tag): run.scalars(tag) for tag in scalar_tags(run)}
 
@@ -60,6 +67,11 @@ def select(root: str, runs: Sequence[str], tags: Sequence[str]) -> list[Experime
 
 def label(part: str, tag: str) -> str:
     return f"{part}/{tag}" if part else tag
+
+
+def printable(text: str) -> str:
+    """Keeps a name from sending control codes to the terminal."""
+    return text if text.isprintable() else repr(text)
 
 
 def scalar_tags(run: summaries.Run) -> list[str]:

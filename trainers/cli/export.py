@@ -21,6 +21,8 @@ Curve = tuple[str, str, summaries.Series[np.ndarray]]
 
 COLUMNS = ("run", "tag", "step", "wall_time", "value")
 _ROWS_AT_A_TIME = 10_000
+_FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "pq": "parquet"}
+_FORMATS |= dict.fromkeys(["", "csv", "txt", "dat", "log", "out", "tmp"], "csv")
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,13 @@ class Flags:
     root: experiments.Root
     """A folder or URL with runs at any depth."""
     format: Literal["csv", "jsonl", "parquet"] | None = None
-    """By default what the output's name ends in, or else csv."""
+    """By default what the output's name ends in; csv for standard output."""
     output: str | None = None
     """A file or URL to write, in place of standard output."""
     run: experiments.Patterns = ()
     """Only these runs and the folders inside them; shell patterns work."""
     tag: experiments.Patterns = ()
-    """Only these tags; shell patterns work."""
+    """Only these tags, such as 'loss' or 'eval/*'."""
     raw: bool = False
     """Keep the points that restarts abandoned."""
 
@@ -44,7 +46,7 @@ class Flags:
 def main(args: list[str]) -> None:
     flags = parse(Flags, args, "export")
     formats = {"csv": _csv, "jsonl": _jsonl, "parquet": _parquet}
-    encode = formats.get(flags.format or (flags.output or "").rpartition(".")[2].lower(), _csv)
+    encode = formats[flags.format or _format_of(flags.output or "")]
     if encode is _parquet and not flags.output and sys.stdout.isatty():
         raise ValueError("Parquet is not for a terminal; name a file with --output.")
     parts = encode(_curves(flags))
@@ -58,6 +60,18 @@ def main(args: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _format_of(output: str) -> str:
+    ending = os.path.splitext(output)[1][1:].lower()
+    if ending.isdigit():  # a date or a version
+        return "csv"
+    if ending not in _FORMATS:
+        raise ValueError(
+            f"export writes no .{ending} files. End --output in .csv, which spreadsheets open, "
+            ".jsonl or .parquet, or give --format."
+        )
+    return _FORMATS[ending]
+
+
 def _curves(flags: Flags) -> list[Curve]:
     runs = experiments.read(flags.root, flags.raw)
     within = {name: set(itertools.accumulate(name.split("/"), "{}/{}".format)) for name in runs}
@@ -68,8 +82,14 @@ def _curves(flags: Flags) -> list[Curve]:
         if within[name] & names
         for t in experiments.scalar_tags(runs[name])
     ]
-    tags = experiments.matching("tag", flags.tag, (tag for _, tag in keys))
-    return [(name, tag, runs[name].scalars(tag)) for name, tag in keys if tag in tags]
+    # `runs` and `plot` put a tag's folder before it, as in eval/accuracy.
+    aliases = {(name, t): {t, experiments.label(_folder(name), t)} for name, t in keys}
+    tags = experiments.matching("tag", flags.tag, itertools.chain(*aliases.values()))
+    return [(name, tag, runs[name].scalars(tag)) for name, tag in keys if aliases[name, tag] & tags]
+
+
+def _folder(run: str) -> str:
+    return "" if run == "." else run.rpartition("/")[2]
 
 
 def _points(series: summaries.Series[np.ndarray]) -> Iterator[Iterable[tuple[int, float, float]]]:

@@ -39,6 +39,8 @@ class Flags:
     """Draw the mean and standard deviation of runs that differ only in their seed."""
     log_y: bool = False
     """Use logarithmic value axes."""
+    raw: bool = False
+    """Keep the points that restarts abandoned."""
 
 
 def main(args: list[str]) -> None:
@@ -59,7 +61,7 @@ def draw(flags: Flags) -> Any:
 
     if not 0 <= flags.smoothing < 1:
         raise ValueError(f"--smoothing is {flags.smoothing}; use 0 or more, and less than 1.")
-    runs = experiments.select(flags.root, flags.run, flags.tag)
+    runs = experiments.select(flags.root, flags.run, flags.tag, flags.raw)
     groups = _group_seeds(runs) if flags.seeds else [(run.name, [run]) for run in runs]
     parts = sorted(
         {part for run in runs for part, _ in run.curves}, key=lambda p: (p != "train", p)

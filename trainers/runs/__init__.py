@@ -1,0 +1,1 @@
+"""Whole run folders: forking, rewinding and comparing them, without TensorFlow."""

@@ -1,0 +1,104 @@
+"""Starts a new run from a checkpoint of another."""
+
+import dataclasses
+import glob
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Literal
+
+from checkpointing import Checkpoint, CheckpointError
+from summaries import copy_run
+from trainers.folder import Origin, RunFolder
+from trainers.runs.record import WRITERS, read_config
+
+Step = int | Literal["best"] | None
+
+
+def fork(
+    source: str | os.PathLike[str], destination: str | os.PathLike[str], step: Step = None
+) -> int:
+    """Makes a new, independent run from a checkpoint of `source`, and returns its step.
+
+    The new run has all of that checkpoint's state, and the curves up to it. Train it with
+    `logdir=destination`. `source` is only read, and may still be training. Once the fork exists,
+    the same call does nothing, so it can stand at the top of a script that is restarted.
+
+    Args:
+        source: The folder or URL of a run.
+        destination: A folder or URL that holds no run.
+        step: The step of a kept checkpoint, or "best". By default the newest.
+
+    Raises:
+        CheckpointError: There is no such checkpoint. The message lists those that were kept.
+        FileExistsError: `destination` holds another run, or another fork.
+    """
+    parent, child = RunFolder(source), RunFolder(destination)
+    if origin := child.origin():
+        is_same = origin.parent == parent.absolute or origin.given == os.fspath(source)
+        if not is_same or step not in (None, "best", origin.step):
+            raise FileExistsError(
+                f"{child} is already a fork of {origin.parent} at step {origin.step}. "
+                "Choose another folder for this one."
+            )
+        if origin.complete:
+            return origin.step
+    elif child.holds_a_run():
+        raise FileExistsError(f"{child} already holds a run. Choose a new folder for the fork.")
+    elif child.is_inside(parent):
+        raise ValueError(f"{child} is inside the run {parent}. Put the fork beside it.")
+
+    if child.is_remote or os.path.lexists(child.absolute):
+        return _copy(parent, child, step, os.fspath(source))
+    return _copy_and_rename(parent, child, step, os.fspath(source))
+
+
+def _copy_and_rename(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
+    """Makes a local fork appear all at once. Of several processes that try, the first counts."""
+    path = Path(child.absolute)
+    prefix = f"{path.parent}/.{path.name}.forking-"
+    aside = Path(prefix + uuid.uuid4().hex)
+    try:
+        _copy(parent, RunFolder(aside), step, given)
+        aside.rename(path)
+    except (OSError, CheckpointError):
+        if not child.origin():
+            raise
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+    for left_by_a_kill in glob.glob(glob.escape(prefix) + "[0-9a-f]" * 32):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    return fork(given, path, step)
+
+
+def _copy(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
+    """Copies in place. Until `fork.json` says that all is there, no Trainer takes the folder."""
+    try:
+        checkpoint = Checkpoint.open(child / "checkpoints")  # From a call that was killed.
+    except CheckpointError:
+        checkpoint = _copy_checkpoint(parent, child, step, given)
+    origin = child.origin()
+    assert origin
+    for name, key in WRITERS.items():
+        copy_run(parent / name, child / name, checkpoint.state_dict(key))
+    child.write_config(read_config(checkpoint))
+    child.write("train.log", f"Forked from {origin.parent} at step {origin.step}.\n".encode())
+    child.record_origin(dataclasses.replace(origin, complete=True))
+    return origin.step
+
+
+def _copy_checkpoint(parent: RunFolder, child: RunFolder, step: Step, given: str) -> Checkpoint:
+    while True:
+        checkpoint = Checkpoint.open(parent.location, step)
+        try:
+            read_config(checkpoint)  # Refuses one that is no Trainer's, before anything is written.
+            assert checkpoint.step is not None
+            child.record_origin(Origin(parent.absolute, given, checkpoint.step, complete=False))
+            checkpoint.copy_to(child / "checkpoints")
+        except CheckpointError:
+            # A parent that is training may just have pruned it, in favour of a newer one.
+            if Checkpoint.open(parent.location, step).step == checkpoint.step:
+                raise
+        else:
+            return checkpoint

@@ -1,10 +1,13 @@
 import random
+import subprocess
+import sys
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.support.jobs import ROOT
 from trainers import default_device, gpu_count, image_layout, set_seed
 
 
@@ -39,3 +42,12 @@ def test_set_seed_reaches_python_numpy_tensorflow_and_keras():
     assert (draws(1) != draws(2)).all()
     with pytest.raises(ValueError, match="whole number from 0"):
         set_seed(-1)
+
+
+@pytest.mark.slow
+def test_the_checks_for_a_gpu_run_through_on_a_cpu():
+    command = [sys.executable, "-m", "scripts.campaigns.gpu", "--cpu", "--models", "linear"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("| ok") == 6

@@ -1,6 +1,6 @@
 """The command's entry point, which first makes sure that the three packages are Stepkeeper's.
 
-The wheel also installs this file as `stepkeeper_launch.py`, where a user's own `trainers` cannot
+The wheel installs this file as `stepkeeper_launch.py`, where a user's own `trainers` cannot
 hide it. So it imports nothing of the project until it has looked.
 """
 
@@ -25,7 +25,7 @@ def main() -> int:
 def clashes() -> Iterator[str]:
     """A message for each package whose name something else has taken."""
     roots = [Path(entry).resolve() for entry in sys.path]
-    home = next((root for root in roots if (root / "trainers/cli/launch.py").is_file()), None)
+    home = next((root for root in roots if (root / "trainers/cli/advice.py").is_file()), None)
     for name in PACKAGES if home else ():
         spec = importlib.util.find_spec(name)
         found = Path(spec.origin).resolve() if spec and spec.origin else None

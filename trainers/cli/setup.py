@@ -4,10 +4,7 @@ import importlib
 import json
 import os
 import sys
-import warnings
 from typing import Any, Literal
-
-from trainers.cli.advice import for_command
 
 StrategyName = Literal["mirrored", "multi-worker", "parameter-server"]
 
@@ -38,7 +35,6 @@ def start_tensorflow(device: str, *, deterministic: bool = True) -> None:
     if deterministic:
         tf.config.experimental.enable_op_determinism()
     tf.get_logger().setLevel("ERROR")
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {for_command(message)}\n"
 
 
 def describe_device() -> str:

@@ -17,6 +17,7 @@ from trainers.datasets import drawings, idx
 from trainers.models.common import Metadata, announce, grid, require_positive
 from trainers.models.curvature import KFAC, LBFGS, Tensors, line_search
 from trainers.models.trained import Trained
+from trainers.sources import Arrays
 
 TARGET = {"steps": 100}
 DOWNLOADS = {"data": "mnist"}
@@ -118,7 +119,7 @@ def build(config: Config, /, **options: Any) -> Trainer:
             report.eval_writer.image("reconstructions", grid(both, columns=len(both) // 2))
 
     defaults: dict[str, Any] = {
-        "evaluate": Evaluator(eval_step, tf.data.Dataset.from_tensor_slices(test).batch(1000)),
+        "evaluate": Evaluator(eval_step, Arrays(test, 1000, shuffle=False)),
         "hooks": [show_reconstructions],
         "log_every": 5,
         "evaluate_every": 25,

@@ -14,6 +14,7 @@ from trainers.datasets import drawings, idx
 from trainers.models.common import Metadata, announce, require_positive, use_cudnn
 from trainers.models.mnist import score
 from trainers.models.trained import Trained
+from trainers.sources import Arrays
 
 TARGET = {"epochs": 5}
 DOWNLOADS = {"data": "mnist"}
@@ -119,15 +120,14 @@ def build(config: Config, /, **options: Any) -> Trainer:
         names = np.array(data.classes)[labels]
         report.eval_writer.embedding("sequences", embeddings, names, data.test_images[:SHOWN])
 
-    shuffled = tf.data.Dataset.from_tensor_slices(train).shuffle(len(data.train_labels))
     defaults: dict[str, Any] = {
-        "evaluate": Evaluator(eval_step, tf.data.Dataset.from_tensor_slices(test).batch(250)),
+        "evaluate": Evaluator(eval_step, Arrays(test, 250, shuffle=False)),
         "hooks": [show_classes],
     }
     size, framing = data.train_images.shape[1:], list(drawings.measure(data.train_images))
     metadata = Metadata(size=size, width=width, classes=data.classes, framing=framing)
     state = {"model": model, "optimizer": optimizer, "facts": metadata}
-    return Trainer(train_step, shuffled.batch(config.batch_size), state, **defaults | options)
+    return Trainer(train_step, Arrays(train, config.batch_size), state, **defaults | options)
 
 
 def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:

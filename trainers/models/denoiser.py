@@ -14,6 +14,7 @@ from trainers import Evaluator, Report, Trainer
 from trainers.datasets import idx, pictures
 from trainers.models.common import DataFormat, announce, grid, require_layout, require_positive
 from trainers.models.trained import Trained
+from trainers.sources import Arrays
 
 TARGET = {"steps": 500}
 DOWNLOADS = {"data": "mnist"}
@@ -136,9 +137,8 @@ def build(config: Config, /, **options: Any) -> Trainer:
             for name, images in shown.items():
                 report.eval_writer.image(name, grid(images))
 
-    train = tf.data.Dataset.from_tensor_slices(train_noisy)
-    train = train.shuffle(len(train)).batch(config.batch_size)
-    test = tf.data.Dataset.from_tensor_slices((test_noisy, test_clean)).batch(100)
+    train = Arrays(train_noisy, config.batch_size)
+    test = Arrays((test_noisy, test_clean), 100, shuffle=False)
     defaults: dict[str, Any] = {"evaluate": Evaluator(eval_step, test), "hooks": [show_images]}
     state = {"model": model, "optimizer": optimizer}
     trainer = Trainer(train_step, train, state, **defaults | options)

@@ -23,6 +23,7 @@ from trainers.models.common import (
     require_positive,
 )
 from trainers.models.trained import Trained
+from trainers.sources import Arrays
 
 TARGET = {"steps": 1000}
 DOWNLOADS = {"data": "mnist"}
@@ -49,15 +50,23 @@ class Config:
         require_positive(self, "batch_size", "latent", "filters", "hidden")
 
 
+class Reshape(keras.layers.Reshape):
+    """Also moves the channels to the front, so that one checkpoint fits both layouts."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.transpose(super().call(x), (0, 3, 1, 2))
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        *sides, channels = self.target_shape
+        return keras.KerasTensor((None, channels, *sides), x.dtype)
+
+
 def make_generator(config: Config, size: tuple[int, int]) -> keras.Model:
     """From noise [batch, latent] to images [batch, height, width], -1 to 1."""
     height, width = (math.ceil(side / 4) for side in size)
     layout, axis = {"data_format": config.data_format}, -1 if "last" in config.data_format else 1
     double = {"kernel_size": 4, "strides": 2, "padding": "same", **layout}
-
-    def unflatten(x: tf.Tensor) -> tf.Tensor:
-        return keras.ops.moveaxis(tf.reshape(x, (-1, height, width, 2 * config.filters)), -1, axis)
-
+    reshape = keras.layers.Reshape if axis == -1 else Reshape
     return keras.Sequential(
         [
             keras.Input((config.latent,)),
@@ -65,7 +74,7 @@ def make_generator(config: Config, size: tuple[int, int]) -> keras.Model:
             keras.layers.BatchNormalization(momentum=0.9),
             keras.layers.ReLU(),
             keras.layers.Dense(height * width * 2 * config.filters, use_bias=False),
-            keras.layers.Lambda(unflatten),
+            reshape((height, width, 2 * config.filters)),
             keras.layers.BatchNormalization(axis, momentum=0.9),
             keras.layers.ReLU(),
             keras.layers.Conv2DTranspose(config.filters, use_bias=False, **double),
@@ -156,9 +165,8 @@ def build(config: Config, /, **options: Any) -> Trainer:
         report.writer.image("samples", grid(paint(generator, fixed)))
         report.writer.image("walk", grid(paint(generator, between(fixed[0], fixed[1], 10)), 10))
 
-    train = tf.data.Dataset.from_tensor_slices(data.train_images)
-    train = train.shuffle(len(train)).batch(config.batch_size)
-    test = tf.data.Dataset.from_tensor_slices(data.test_images).batch(250)
+    train = Arrays(data.train_images, config.batch_size)
+    test = Arrays(data.test_images, 250, shuffle=False)
     defaults: dict[str, Any] = {
         "evaluate": Evaluator(contest, test),
         "hooks": [show_samples],

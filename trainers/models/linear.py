@@ -13,6 +13,7 @@ from trainers import Evaluator, Report, Trainer, replica_loss
 from trainers.datasets import table
 from trainers.models.common import Metadata, announce, require_positive
 from trainers.models.trained import Trained
+from trainers.sources import Arrays
 
 TARGET = {"steps": 5000}
 DOWNLOADS = {"data": "wine"}
@@ -108,16 +109,14 @@ def build(config: Config, /, **options: Any) -> Trainer:
         report.writer.scalars(dict(zip(names, weights, strict=True)), family="weights")
         report.writer.scalar("bias", bias)
 
-    rows = tf.data.Dataset.from_tensor_slices(values)
     defaults: dict[str, Any] = {
-        "evaluate": Evaluator(eval_step, rows.batch(4096)),
+        "evaluate": Evaluator(eval_step, Arrays(values, 4096, shuffle=False)),
         "hooks": [show_weights],
         "evaluate_every": 1000,  # A small table's epoch is only a few steps.
         "save_every": 1000,
     }
     state = {"model": model, "optimizer": optimizer, "facts": metadata}
-    train = rows.shuffle(len(rows)).batch(config.batch_size)
-    return Trainer(train_step, train, state, **defaults | options)
+    return Trainer(train_step, Arrays(values, config.batch_size), state, **defaults | options)
 
 
 def forward(state: Mapping[str, Any], rows: tf.Tensor) -> tf.Tensor:

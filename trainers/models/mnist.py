@@ -13,6 +13,7 @@ from trainers import Evaluator, Report, Trainer, WeightHistograms, replica_loss
 from trainers.datasets import drawings, idx
 from trainers.models.common import DataFormat, Metadata, announce, grid, require_positive
 from trainers.models.trained import Trained
+from trainers.sources import Arrays
 
 TARGET = {"epochs": 5}
 DOWNLOADS = {"data": "mnist"}
@@ -38,15 +39,28 @@ class Config:
         require_positive(self, "batch_size", "learning_rate", "decay", "hidden")
 
 
+class MaxPooling2D(keras.layers.MaxPooling2D):
+    """Pools values from 0 up. XLA has no deterministic gradient for TensorFlow's own pooling.
+
+    It has the name of the layer that it stands in for, so one checkpoint fits both.
+    """
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        for axis in (1, 2) if self.data_format == "channels_last" else (2, 3):
+            x = tf.pad(x, [(0, x.shape[axis] % 2 if each == axis else 0) for each in range(4)])
+            pairs = [-1, *x.shape[1:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :]]
+            x = tf.reduce_max(tf.reshape(x, pairs), axis + 1)
+        return x
+
+
 def network(config: Config, size: tuple[int, int], classes: int, xla: bool = False) -> keras.Model:
     """From pixels [batch, height, width], 0 to 255, to logits [batch, classes]."""
     layout = {"data_format": config.data_format}
 
     def convolve_and_pool(filters: int) -> list[keras.Layer]:
         convolve = keras.layers.Conv2D(filters, 5, padding="same", activation="relu", **layout)
-        if xla:
-            return [convolve, keras.layers.Lambda(max_pool, arguments=layout)]
-        return [convolve, keras.layers.MaxPooling2D(padding="same", **layout)]
+        pool = MaxPooling2D if xla else keras.layers.MaxPooling2D
+        return [convolve, pool(padding="same", **layout)]
 
     return keras.Sequential(
         [
@@ -61,15 +75,6 @@ def network(config: Config, size: tuple[int, int], classes: int, xla: bool = Fal
             keras.layers.Dense(classes),
         ]
     )
-
-
-def max_pool(x: tf.Tensor, data_format: DataFormat) -> tf.Tensor:
-    """For values from 0 up. XLA has no deterministic gradient for TensorFlow's own max pooling."""
-    for axis in (1, 2) if data_format == "channels_last" else (2, 3):
-        x = tf.pad(x, [(0, x.shape[axis] % 2 if each == axis else 0) for each in range(4)])
-        pairs = [-1, *x.shape[1:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :]]
-        x = tf.reduce_max(tf.reshape(x, pairs), axis + 1)
-    return x
 
 
 def score(labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -105,9 +110,8 @@ def build(config: Config, /, **options: Any) -> Trainer:
             if len(wrong := images[np.argmax(model(images), axis=1) != labels]):
                 report.eval_writer.image("misclassified", grid(wrong[:32], columns=8))
 
-    train = tf.data.Dataset.from_tensor_slices((data.train_images, data.train_labels))
-    train = train.shuffle(len(train)).batch(config.batch_size)
-    test = tf.data.Dataset.from_tensor_slices((data.test_images, data.test_labels)).batch(250)
+    train = Arrays((data.train_images, data.train_labels), config.batch_size)
+    test = Arrays((data.test_images, data.test_labels), 250, shuffle=False)
     framing = list(drawings.measure(data.train_images))
     metadata = Metadata(size=size, classes=data.classes, framing=framing)
     defaults: dict[str, Any] = {

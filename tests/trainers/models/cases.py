@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpointing import Checkpoint, Snapshot
+from checkpointing import Checkpoint, Inventory, Snapshot
 from trainers import ResumeWarning, models
 from trainers.testing import curve_differences
 
@@ -55,6 +55,12 @@ def make(name, logdir, changes=(), **options):
     cadences = {"log_every": case.steps // 4, "evaluate_every": case.steps // 2}
     options = cadences | {"save_every": stop_of(name)} | options
     return models.make_trainer(name, config, logdir=logdir, quiet=True, **options)
+
+
+def layout_of(model):
+    """What a checkpoint must match."""
+    found = Inventory({"model": model})
+    return list(found.variables), found.classes
 
 
 def values_of(trainer):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from checkpointing import Inventory
 from tests.trainers.models import cases
 from trainers import devices, models
 from trainers.models import denoiser, gan
@@ -46,7 +45,7 @@ def test_channels_first_has_the_same_weights_and_results(name, make, apply, shap
     found = tf.function(apply, jit_compile=True)(other, inputs)  # XLA has the kernels for a CPU.
 
     np.testing.assert_allclose(found, apply(usual, inputs), atol=1e-5)
-    assert Inventory({"m": other}).variables.keys() == Inventory({"m": usual}).variables.keys()
+    assert cases.layout_of(other) == cases.layout_of(usual)
     if not devices.gpu_count():
         with pytest.raises(ValueError, match="leave --data-format out"):
             cases.make(name, None, {"data_format": "channels_first"})

@@ -34,7 +34,8 @@ CASE = Case(
 def test_predict_needs_only_the_features_and_other_data_is_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("a.csv").write_text("id;area;rooms;price\n7;1.000;1;2.003\n3;900;2;1.806\n5;800;1;1.603\n")
-    train = "train linear --data a.csv --drop id --decimal , --learning-rate 0.5 --allow-changes --steps"
+    flags = "--data a.csv --drop id --decimal , --learning-rate 0.5 --allow-changes"
+    train = f"train linear {flags} --steps"
     assert cli.main([*train.split(), "400"]) == 0
     capsys.readouterr()
 

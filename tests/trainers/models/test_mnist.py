@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from checkpointing import Inventory
+from tests.trainers.models import cases
 from tests.trainers.models.cases import Case
 from trainers import cli
 from trainers.datasets import idx
@@ -51,4 +51,4 @@ def test_each_layout_and_the_pooling_for_xla_give_the_same_logits(data_format):
     other.set_weights(usual.get_weights())
 
     np.testing.assert_allclose(other(images), usual(images), atol=1e-5)
-    assert Inventory({"m": other}).variables.keys() == Inventory({"m": usual}).variables.keys()
+    assert cases.layout_of(other) == cases.layout_of(usual)

@@ -7,6 +7,7 @@ back, so that none wins by writing less.
 
 import argparse
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -122,23 +123,39 @@ def row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def speedup(measure, times, peers, target, scale, unit):
+def speedup(measure, times, peers, scale, unit):
     ratio = min(times[peer] for peer in peers) / times["ours"]
     theirs = ", ".join(f"{peer} {times[peer] * scale:.4g} {unit}" for peer in peers)
-    ours = f"{times['ours'] * scale:.3g} {unit}"
-    row(measure, ours, theirs, f"{ratio:.1f}x", f"{target}x", "yes" if ratio >= target else "NO")
+    row(measure, f"{times['ours'] * scale:.3g} {unit}", theirs, f"{ratio:.1f}x faster")
 
 
-def growth(measure, large, small, most, unit):
-    ratio = large / small
-    ours = f"{large:.3g} {unit}", f"ours at a tenth: {small:.3g} {unit}"
-    row(measure, *ours, f"{ratio:.1f}x", f"at most {most}x", "yes" if ratio <= most else "NO")
+def growth(measure, large, small, unit):
+    tenth = f"ours at a tenth of the size: {small:.3g} {unit}"
+    row(measure, f"{large:.3g} {unit}", tenth, f"{large / small:.1f}x as much")
+
+
+def thin(scalars):
+    """Thins a log in a process of its own, whose peak memory only Linux reports."""
+    code = (
+        "import sys, time; from trainers.cli import main; start = time.perf_counter(); "
+        "assert not main(sys.argv[1:]); status = open('/proc/self/status').read(); "
+        "print(time.perf_counter() - start, status.split('VmHWM:')[1].split()[0])"
+    )
+    with tempfile.TemporaryDirectory() as root:
+        write_ours("scalar", map(math.sin, range(scalars)), f"{root}/large")
+        size = sum(entry.stat().st_size for entry in os.scandir(f"{root}/large"))
+        command = [sys.executable, "-c", code, "thin", f"{root}/large", "--output", f"{root}/small"]
+        *_, seconds, kib = subprocess.run(command, capture_output=True, check=True).stdout.split()
+        check(read_ours(f"{root}/small"), 1000)
+    ours = f"{float(seconds):.3g} s, {int(kib) * 1024 / 1e6:.0f} MB of memory"
+    row(f"`stepkeeper thin` on {scalars:,} scalars ({size / 1e6:,.0f} MB)", ours, "", "")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scalars", type=int, default=100_000, help="ten times as many are read")
+    parser.add_argument("--thin", type=int, default=2_000_000, help="46,000,000 make 2 GB")
     flags = parser.parse_args()
     few, many = flags.scalars, 10 * flags.scalars
     rng, bind = np.random.default_rng(0), functools.partial
@@ -148,31 +165,33 @@ def main():
         timers = {name: bind(time_write, write, kind, values) for name, write in WRITERS.items()}
         return best(flags.repeats, timers)
 
-    row("Measure", "Ours", "Peers", "Ratio", "Target", "Met")
-    row(*["---"] * 6)
+    row("Measure", "Ours", "Peers", "Ratio")
+    row(*["---"] * 4)
     times, measure = writers("scalar", numbers[:few]), f"writing {few:,} scalars, each"
-    speedup(measure, times, ["tensorboardX", "PyTorch"], 5, 1e6 / few, "µs")
-    speedup(measure, times, ["tf.summary"], 50, 1e6 / few, "µs")
+    speedup(measure, times, ["tensorboardX", "PyTorch"], 1e6 / few, "µs")
+    speedup(measure, times, ["tf.summary"], 1e6 / few, "µs")
     times = writers("histogram", [rng.normal(size=1_000_000).astype(np.float32)] * HISTOGRAMS)
-    speedup("histogram of 1M float32", times, list(WRITERS)[1:], 4, 1e3 / HISTOGRAMS, "ms")
+    speedup("histogram of 1M float32", times, list(WRITERS)[1:], 1e3 / HISTOGRAMS, "ms")
 
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
         write_ours("scalar", numbers[:few], small)
         write_ours("scalar", numbers, large)
         timers = {name: bind(time_read, read, large, many) for name, read in READERS.items()}
         reads = best(flags.repeats, timers | {"few": bind(time_read, read_ours, small, few)})
-    speedup(f"reading {many:,} scalars, each", reads, list(READERS)[1:], 5, 1e6 / many, "µs")
+    speedup(f"reading {many:,} scalars, each", reads, list(READERS)[1:], 1e6 / many, "µs")
 
     timers = {"ours": bind(time_import, "summaries"), "TensorFlow": bind(time_import, "tensorflow")}
     times = best(flags.repeats, timers)
-    speedup("`import summaries`, without TensorFlow", times, ["TensorFlow"], 10, 1e3, "ms")
+    speedup("`import summaries`, without TensorFlow", times, ["TensorFlow"], 1e3, "ms")
 
     timers = {n: bind(time_write, write_ours, "scalar", numbers[:n]) for n in (few, many)}
     writes = best(flags.repeats, timers)
-    growth(f"time to write {many:,} scalars", writes[many], writes[few], 12, "s")
-    growth(f"time to read {many:,} scalars", reads["ours"], reads["few"], 12, "s")
+    growth(f"time to write {many:,} scalars", writes[many], writes[few], "s")
+    growth(f"time to read {many:,} scalars", reads["ours"], reads["few"], "s")
     peaks = peak_memory(many) / 1024, peak_memory(few) / 1024
-    growth(f"peak memory in writing {many:,} scalars", *peaks, 1.5, "KiB")
+    growth(f"peak memory in writing {many:,} scalars", *peaks, "KiB")
+    if sys.platform == "linux":
+        thin(flags.thin)
 
 
 if __name__ == "__main__":

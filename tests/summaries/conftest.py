@@ -14,6 +14,12 @@ def writer(tmp_path):
 
 
 @pytest.fixture
+def quick_timer(monkeypatch):
+    """Spares a test the second that a writer waits before it writes what lingers."""
+    monkeypatch.setattr("summaries.log.TICK_SECS", 0.02)
+
+
+@pytest.fixture
 def python(tmp_path):
     """Runs code in a new process, in which `logdir` and `SummaryWriter` are defined."""
 

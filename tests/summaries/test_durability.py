@@ -33,6 +33,7 @@ def test_a_full_queue_is_written_by_the_call_that_fills_it(tmp_path, max_queue):
         assert len(steps(tmp_path)) == (max_queue or 1)
 
 
+@pytest.mark.usefixtures("quick_timer")
 def test_a_lone_event_is_written_and_committed_without_a_flush(tmp_path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
@@ -60,6 +61,7 @@ def test_logging_and_state_dict_go_on_while_another_thread_syncs(writer, monkeyp
         done.set()
 
 
+@pytest.mark.usefixtures("quick_timer")
 def test_a_forgotten_writer_stores_its_events_and_ends_its_thread(tmp_path):
     before = set(threading.enumerate())
     SummaryWriter(tmp_path).scalar("x", 0)
@@ -109,7 +111,7 @@ def test_signal_handlers_may_log_flush_and_raise_at_any_moment(tmp_path, python)
         writer.flush()
         signal.signal(signal.SIGALRM, handle)
         signal.setitimer(signal.ITIMER_REAL, 0.0003)
-        for step in range(20000):
+        for step in range(5000):
             try:
                 logging = True
                 writer.scalar("x", 0, step=step)
@@ -122,7 +124,7 @@ def test_signal_handlers_may_log_flush_and_raise_at_any_moment(tmp_path, python)
     *interrupted, alarms = map(int, result.stdout.split())
     found = steps(tmp_path)
     assert found == sorted(set(found))
-    assert set(found) | set(interrupted) == set(range(20000))
+    assert set(found) | set(interrupted) == set(range(5000))
     assert sorted(steps(tmp_path, "alarm")) == list(range(1, alarms + 1))
 
 

@@ -114,6 +114,7 @@ def test_as_default_and_record_every_can_be_entered_while_tracing(writer):
     assert steps(writer.logdir) == [0, 2, 4]
 
 
+@pytest.mark.usefixtures("quick_timer")
 def test_relayed_events_fall_on_the_right_side_of_a_state_and_need_no_flush(writer):
     with writer.as_default():
         tf.summary.scalar("x", 0.0, step=1)

@@ -1,5 +1,6 @@
 """`stepkeeper diff`: where two runs part."""
 
+import collections
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ def main(args: list[str]) -> int:
     section("Versions that differ", found.versions)
     agree = " at the steps that both have" if found.unpaired else ""
     section(f"The curves part at step {found.parting}", found.curves, f"The curves agree{agree}.")
-    section("Points that only one run has", found.unpaired)
+    unpaired = found.unpaired if flags.all else _grouped(found.unpaired)
+    section("Points that only one run has", unpaired)
     if (step := found.checkpoint) is None:
         print("The runs have kept no checkpoint of the same step.")
     else:
@@ -52,3 +54,14 @@ def main(args: list[str]) -> int:
             same = f"Checkpoint {step} is the same."
         section(f"Variables that differ in checkpoint {step}", found.variables, same)
     return int(bool(found))
+
+
+def _grouped(phrases: Mapping[str, str]) -> dict[str, str]:
+    """Gives one line to the tags of which the same is said, as when one run is the longer."""
+    tags = collections.defaultdict(list)
+    for tag, phrase in phrases.items():
+        tags[phrase].append(tag)
+    return {
+        f"{first} and {len(others)} more" if others else first: phrase
+        for phrase, (first, *others) in tags.items()
+    }

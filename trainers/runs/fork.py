@@ -35,6 +35,8 @@ def fork(
         FileExistsError: `destination` holds another run, or another fork.
     """
     parent, child = RunFolder(source), RunFolder(destination)
+    if os.path.isfile(child.absolute):
+        raise FileExistsError(f"{child} is a file. Choose a new folder for the fork.")
     if origin := child.origin():
         is_same = origin.parent == parent.absolute or origin.given == os.fspath(source)
         if not is_same or step not in (None, "best", origin.step):

@@ -57,7 +57,7 @@ def test_diff_names_the_setting_the_first_point_and_the_variables(parent, tmp_pa
     assert said[:2] == ["Settings that differ:", "  config.a: 1 against 2"]
     assert said[2] == "The curves part at step 9:"
     assert said[3].startswith("  train/loss: ")
-    assert "  train/loss: ends at step 15 against 12" in said
+    assert "  eval/loss and 2 more: ends at step 15 against 12" in said
     variables = said[said.index("Variables that differ in checkpoint 10:") + 1 :]
     assert {"velocity", "w"} <= {line.split(":")[0].strip() for line in variables}
 

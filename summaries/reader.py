@@ -24,7 +24,13 @@ _V = TypeVar("_V", np.ndarray, list)
 
 @dataclass(frozen=True, eq=False)
 class Series(Generic[_V]):
-    """The points of one tag, in the order in which they were logged."""
+    """The points of one tag, in the order in which they were logged.
+
+    Attributes:
+        steps: An array of int64.
+        values: An array of float64 for scalars, and a list for all other kinds.
+        wall_times: An array of seconds since 1970.
+    """
 
     steps: np.ndarray
     values: _V
@@ -35,7 +41,10 @@ class Series(Generic[_V]):
 
 
 class Run:
-    """The events of one folder. Scalars are in memory; all else is read when it is asked for."""
+    """The events of one folder, as `read_run` returns them.
+
+    Scalars are in memory. All other values are read when they are asked for.
+    """
 
     def __init__(self, folder: Folder, raw: bool) -> None:
         self._index = Index(folder)
@@ -61,6 +70,7 @@ class Run:
         return {name: value for hparams in dicts for name, value in hparams.items()}
 
     def scalars(self, tag: str) -> Series[np.ndarray]:
+        """Each value is a number. A tag that the run lacks raises `KeyError`, as for all kinds."""
         rows, points = self._find(tag, "scalar"), self._points
         return Series(points["step"][rows], points["value"][rows], points["wall_time"][rows])
 
@@ -143,7 +153,20 @@ class Run:
 
 
 def read_run(directory: Location, *, raw: bool = False) -> Run:
-    """Reads the event files in one folder. `raw` keeps the points that a restart abandoned."""
+    """Reads the event files in one folder, ours or another library's.
+
+    Args:
+        directory: A folder or an fsspec URL.
+        raw: Whether to keep the points that a restart abandoned.
+
+    Example:
+        >>> from summaries import SummaryWriter
+        >>> with SummaryWriter("runs/b") as writer:
+        ...     writer.scalar("loss", 0.5, step=10)
+        >>> run = read_run("runs/b")
+        >>> run.tags, run.scalars("loss").steps.tolist()
+        ({'loss': 'scalar'}, [10])
+    """
     return Run(existing_folder(directory), raw)
 
 

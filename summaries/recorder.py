@@ -135,7 +135,8 @@ class Recorder:
         `{}` stands for a run without a checkpoint: the step becomes 0, and the next write hides
         what earlier writers with this `filename_suffix` left in the folder.
         """
-        step, position = 0, None
+        step: Any = 0
+        position = None
         if state:
             position, step = Position.of(state), state.get("step")
         self._drain()
@@ -166,6 +167,7 @@ class Recorder:
             self._log.sync()
 
     def close(self) -> None:
+        """Stores everything durably, and refuses further logging. A `with` block ends in this."""
         if self._relay:
             self._relay.close()
         if self._log:

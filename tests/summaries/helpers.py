@@ -54,10 +54,10 @@ def eventually(condition):
 
 
 def download(url, folder):
-    """Copies a URL's event files, for the readers of TensorBoard that take only paths."""
+    """Copies event files, as for the readers of TensorBoard, which take only paths."""
     source = open_folder(url)
     for name in source.event_files():
-        open_folder(folder).publish(name, [source.read(name)], durable=False)
+        open_folder(folder).publish(name, [source.read(name)])
     return folder
 
 

@@ -1,4 +1,5 @@
 import itertools
+import json
 import re
 import signal
 import sys
@@ -10,7 +11,15 @@ import numpy as np
 import pytest
 
 from summaries import DamageWarning, SummaryWriter, folders, read_events, read_run, read_runs, sinks
-from tests.summaries.helpers import both_readers, curves, eventually, migrated, shown, steps
+from tests.summaries.helpers import (
+    both_readers,
+    curves,
+    download,
+    eventually,
+    migrated,
+    shown,
+    steps,
+)
 from tests.support.tensorboard import serve
 
 fsspec = pytest.importorskip("fsspec")
@@ -107,6 +116,16 @@ def test_a_restart_notices_that_an_early_segment_is_gone(url, long_run):
     for _ in range(2):
         with pytest.warns(DamageWarning, match="have a gap"):
             resume(url, long_run)
+
+
+@pytest.mark.filterwarnings("error")
+def test_segments_of_format_1_resume(url):
+    stored = Path(__file__).parents[1] / "stored" / "format-1"
+    manifest = json.loads((stored / "checkpoints" / "step-8" / "manifest.json").read_text())
+    for _ in range(2):
+        resume(download(stored / "train", url), manifest["objects"]["trainer/writer"])
+        found = both_readers(url)
+        assert ([step for step, _ in found["loss"]], found["x"]) == ([3, 6], [(59, 1)])
 
 
 def test_a_displaced_job_uploads_nothing(url):

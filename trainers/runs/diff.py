@@ -47,6 +47,7 @@ class Difference:
 
 
 def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Difference:
+    """Compares two runs, each a Trainer's folder or any other with events."""
     ours, theirs = _Side(first), _Side(second)
     partings, unpaired = {}, {}
     for tag in sorted({*ours.tags, *theirs.tags}):

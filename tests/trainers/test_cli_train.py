@@ -160,13 +160,15 @@ def test_a_wrong_type_in_config_json_is_named(finished, damage, tmp_path, capsys
 
 
 def test_a_run_from_before_a_setting_existed_resumes_with_its_default(capsys):
-    recorded = {"model": "lagrange", "seed": 0, "gains": [1.0, 1.0], "learning_rate": 0.04}
+    recorded = {"model": "lagrange", "seed": 0, "start": [-0.6, 0.2], "learning_rate": 0.04}
     lagrange = models.load("lagrange")
     set_seed(0)
     lagrange.build(lagrange.Config(), config=recorded, logdir="old", hooks=[]).train(steps=1)
 
-    with pytest.raises(TrainingError, match="start was absent"):
-        models.make_trainer("lagrange", lagrange.Config(start=(0, 0)), logdir="old").train(steps=2)
+    with pytest.raises(TrainingError, match="gains was absent"):
+        models.make_trainer("lagrange", lagrange.Config(gains=(1, 2)), logdir="old").train(steps=2)
+    assert run("train lagrange --start 0 0 --logdir old --allow-changes") == 1
+    assert "has start [-0.6, 0.2], which cannot change" in capsys.readouterr().err
     models.make_trainer("lagrange", lagrange.Config(), logdir="old", hooks=[]).train(steps=2)
 
 

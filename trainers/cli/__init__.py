@@ -42,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args[:1] == ["--version"]:
             return _print_versions()
         if (name := pick("command", COMMANDS, args)) is None:
+            print("\n`stepkeeper --version` prints the versions in use.")
             return 0
         return importlib.import_module(f"{__name__}.{name}").main(args[1:]) or 0
     except (ImportError, OSError, RuntimeError, ValueError) as error:

@@ -9,6 +9,7 @@ A model's module has:
     predict(run, inputs, /, *, ...): Prints what a `Trained` run makes of the inputs.
     DOWNLOADS: Optional. For each `Config` field that `--download` fills, the data set's name.
     DISTRIBUTED: Optional. True if it can run under a `tf.distribute` strategy.
+    FIXED: Optional. The settings that the first state was made from, which a run cannot change.
 """
 
 import contextlib
@@ -50,7 +51,9 @@ def make_trainer(name: str, config: Any, *, seed: int = 0, **options: Any) -> "T
 
     model = load(name)
     set_seed(seed)
-    recorded = configs.record(name, seed, config, options.get("logdir"))
+    recorded = configs.record(
+        name, seed, config, options.get("logdir"), getattr(model, "FIXED", ())
+    )
     strategy = options.get("strategy")
     with strategy.scope() if strategy else contextlib.nullcontext():
         return model.build(config, config=recorded, **options)

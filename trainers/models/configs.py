@@ -1,27 +1,39 @@
 """A model's `Config` on its way into a run's config.json, and back."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import types
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from trainers.folder import RunFolder
 
 
-def record(name: str, seed: int, config: Any, logdir: Any) -> dict[str, Any]:
-    """What is needed to build the model again.
+def record(
+    name: str, seed: int, config: Any, logdir: Any, fixed: Sequence[str] = ()
+) -> dict[str, Any]:
+    """What is needed to build the model again. It refuses a change to the `fixed` settings.
 
     A run from before a setting existed had its default, so for that run the default is no change.
     """
-    values = {"model": name, "seed": seed, **dataclasses.asdict(config)}
-    if logdir is None or (content := RunFolder(logdir).read("config.json")) is None:
+    values, stored = {"model": name, "seed": seed, **dataclasses.asdict(config)}, None
+    with contextlib.suppress(OSError, ValueError):  # The Trainer deals with the folder.
+        stored = logdir and read(RunFolder(logdir))
+    if not stored or stored["model"] != name:
         return values
     for field in dataclasses.fields(config):
-        if f'"{field.name}":'.encode() not in content and values[field.name] == field.default:
-            del values[field.name]
+        key, value = field.name, values[field.name]
+        if key not in stored and value == field.default:
+            del values[key]
+        elif key in fixed and stored.get(key) != json.loads(json.dumps(value)):
+            raise ValueError(
+                f"The run in {logdir} has {key} {stored.get(key)}, which cannot change; "
+                "train into another --logdir."
+            )
     return values
 
 
@@ -31,7 +43,7 @@ def read(folder: RunFolder) -> dict[str, Any]:
     if not (folder.is_remote or os.path.isdir(folder / "")):
         if os.path.exists(folder.location):
             raise NotADirectoryError(f"{folder} is a file; first {remedy}.")
-        runs = sorted(Path(folder.location).parent.glob("*/config.json"))[:8]
+        runs = sorted(Path(folder.location).parent.glob("*/config.json"))[:5]
         nearby = f" The runs beside it are {', '.join(str(run.parent) for run in runs)}."
         raise FileNotFoundError(f"There is no folder {folder}; {remedy}.{nearby if runs else ''}")
     if (content := folder.read("config.json")) is None:

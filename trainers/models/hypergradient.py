@@ -15,6 +15,7 @@ from trainers.models.figures import Trail
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 200}
+FIXED = ("inner_rate", "weight_decay")
 
 FEATURES = 30
 ROWS = {"train": 60, "validation": 500, "test": 2000}

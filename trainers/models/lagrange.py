@@ -14,6 +14,7 @@ from trainers.models.figures import Trail
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 600}
+FIXED = ("start",)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from trainers.models.common import announce, require_positive
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 200}
+FIXED = ("center", "span")
 
 
 @dataclasses.dataclass(frozen=True)

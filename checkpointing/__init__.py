@@ -3,11 +3,13 @@
 from checkpointing.checkpoint import Checkpoint
 from checkpointing.errors import CheckpointError, DamagedError, LockedError, MismatchError
 from checkpointing.keep import Keep
+from checkpointing.listing import Listed, list_checkpoints
 from checkpointing.manager import CheckpointManager
 from checkpointing.polling import watch
 from checkpointing.state.inventory import Inventory
 from checkpointing.state.snapshot import Snapshot
 from checkpointing.warm import WarmStart, warm_start
+from checkpointing.weights import average, export
 
 __all__ = [
     "Checkpoint",
@@ -16,10 +18,14 @@ __all__ = [
     "DamagedError",
     "Inventory",
     "Keep",
+    "Listed",
     "LockedError",
     "MismatchError",
     "Snapshot",
     "WarmStart",
+    "average",
+    "export",
+    "list_checkpoints",
     "warm_start",
     "watch",
 ]

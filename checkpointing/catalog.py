@@ -2,11 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from checkpointing.errors import CheckpointError, DamagedError
-from checkpointing.format import bundle, manifest
+from checkpointing.format import manifest
 from checkpointing.format.manifest import Manifest
 from checkpointing.keep import rank
 from checkpointing.stores.base import POINTER, Store, folder_name
@@ -16,34 +16,38 @@ Step = int | Literal["best"] | None
 
 def read_manifest(store: Store, step: int) -> Manifest:
     where = f"Checkpoint {step} in {store}"
-    with _missing_is_damage(where):
+    with missing_is_damage(where):
         found = Manifest.parse(store.read(f"{folder_name(step)}/{manifest.NAME}"), where)
     if found.step != step:
         raise DamagedError(f"{where} is damaged: its manifest is that of step {found.step}.")
     return found
 
 
-def open_bundle(store: Store, folder: str, found: Manifest) -> bundle.Reader:
-    """The tensors in `folder`, once their files have been checked against the manifest."""
-    where = f"Checkpoint {found.step} in {store}"
-    with _missing_is_damage(where):
-        local = store.fetch(folder, found.files, version=f"{found.time} {found.index_checksum}")
-        found.check_files(local, where)
-    return bundle.Reader(local / manifest.BUNDLE, where)
+def find_checkpoints(store: Store) -> Store:
+    """`store`, or the one inside it if it is a run's folder."""
+    if "checkpoints" in store.names() and not store.steps():
+        return store.below("checkpoints")
+    return store
 
 
-def manifests(store: Store) -> dict[int, Manifest]:
+def manifests(store: Store, steps: Iterable[int] | None = None) -> dict[int, Manifest]:
     """The manifest of each checkpoint, by step, but for those that are damaged or just pruned."""
-    found = {}
-    for step in store.steps():
+
+    def read(step: int) -> Manifest | None:
         with contextlib.suppress(DamagedError):
-            found[step] = read_manifest(store, step)
-    return found
+            return read_manifest(store, step)
+        return None
+
+    found = store.each(read, store.steps() if steps is None else steps)
+    return {each.step: each for each in found if each}
 
 
 def best_step(store: Store, ranking: dict[str, str] | None = None) -> int | None:
     """The best step by `ranking`, or else by the rule that the saver last recorded."""
-    saved = manifests(store)
+    return best_among(manifests(store), ranking)
+
+
+def best_among(saved: dict[int, Manifest], ranking: dict[str, str] | None = None) -> int | None:
     recorded = (found.ranking for found in reversed(saved.values()) if found.ranking)
     ranking = ranking or next(recorded, None)
     if not ranking:
@@ -63,8 +67,8 @@ def choose(store: Store, step: Step, ranking: dict[str, str] | None = None) -> i
     if step == "best":
         if (best := best_step(store, ranking)) is None:
             raise CheckpointError(
-                f"No checkpoint in {store} is ranked, so none is the best. Name a step, or save "
-                "with metrics and Keep(best=1, metric=...)."
+                f"No checkpoint in {store} is ranked, so none is the best. Name a step. In "
+                "Python, save with metrics and Keep(best=1, metric=...)."
             )
         return best
     if step not in steps:
@@ -103,14 +107,16 @@ def refuse_foreign(store: Store) -> None:
         raise CheckpointError(f"{store} is a single checkpoint. Give the folder around it.")
     if stock := stock_prefixes(store):
         raise CheckpointError(
-            f"{store} holds TensorFlow's own checkpoints, such as {stock[-1]}. Load one with "
-            f"warm_start(state, {str(store)!r}), and save into another folder."
+            f"{store} holds TensorFlow's own checkpoints, such as {stock[-1]}. Save into "
+            f"another folder. In Python, load one with warm_start(state, {str(store)!r})."
         )
 
 
 def require_unused(store: Store) -> None:
     """Raises if a store without checkpoints shows that something was saved there."""
     refuse_foreign(store)
+    if (inner := find_checkpoints(store)) is not store and inner.steps():
+        raise CheckpointError(f"{store} is a run's folder. Its checkpoints are in {inner}.")
     traces = set_aside(store)
     if POINTER in store.names() and store.read(POINTER).startswith(b"model_checkpoint_path"):
         traces.append(POINTER)
@@ -122,7 +128,7 @@ def require_unused(store: Store) -> None:
 
 
 @contextlib.contextmanager
-def _missing_is_damage(where: str) -> Iterator[None]:
+def missing_is_damage(where: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError) as error:

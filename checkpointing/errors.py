@@ -1,10 +1,9 @@
 """The errors of this package."""
 
 import contextlib
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-import tensorflow as tf
+_LINES_SHOWN = 30
 
 
 class CheckpointError(RuntimeError):
@@ -18,7 +17,7 @@ class MismatchError(CheckpointError):
         keys: The keys that do not fit.
     """
 
-    def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
+    def __init__(self, message: str = "", keys: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.keys = list(keys)
 
@@ -29,6 +28,17 @@ class DamagedError(CheckpointError):
 
 class LockedError(CheckpointError):
     """Another manager saves into this folder."""
+
+
+def mismatch(where: object, problems: Sequence[tuple[str, str]], remedy: str) -> MismatchError:
+    """The error that lists keys, each with what is wrong with it."""
+    lines = [f"{key}: {problem}" for key, problem in problems[:_LINES_SHOWN]]
+    if len(problems) > _LINES_SHOWN:
+        lines.append(f"and {len(problems) - _LINES_SHOWN} more")
+    listing = "".join(f"  {line}\n" for line in lines)
+    return MismatchError(
+        f"{where} does not fit this state; nothing was restored.\n{listing}{remedy}", dict(problems)
+    )
 
 
 @contextlib.contextmanager
@@ -43,9 +53,4 @@ def failing(what: str, kinds: tuple[type[Exception], ...] = (OSError,)) -> Itera
 
 
 def describe(error: BaseException) -> str:
-    """An error's text, without the names of TensorFlow's kernels around it."""
-    if isinstance(error, tf.errors.OpError):
-        return re.sub(
-            r"\{\{.*?\}\}|\s*(\[Op:|===|\n\t).*", "", error.message, flags=re.DOTALL
-        ).strip()
     return str(error) or type(error).__name__

@@ -14,11 +14,11 @@ class Keep:
     """A checkpoint stays if any rule wants it. The newest always stays.
 
     Attributes:
-        last: this many of the newest stay; None keeps all.
-        best: this many of the best by `metric` stay. A save without that metric is not ranked.
-        metric: a key of the `metrics` given to `save`.
-        mode: whether its lowest or its highest value is best.
-        every: steps that are a multiple of this stay.
+        last: This many of the newest stay; None keeps all.
+        best: This many of the best by `metric` stay. A save without that metric is not ranked.
+        metric: A key of the `metrics` given to `save`.
+        mode: Whether its lowest or its highest value is best.
+        every: Steps that are a multiple of this stay.
     """
 
     last: int | None = 3

@@ -3,40 +3,59 @@
 import contextlib
 import operator
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, SupportsFloat, SupportsIndex
 
-import tensorflow as tf
+import numpy as np
 
-from checkpointing import catalog
+from checkpointing import catalog, recovery
 from checkpointing.background import Job
-from checkpointing.checkpoint import Checkpoint
-from checkpointing.errors import CheckpointError, DamagedError, failing
-from checkpointing.format import keys
+from checkpointing.checkpoint import Checkpoint, unwrap, wrap
+from checkpointing.errors import CheckpointError, failing
+from checkpointing.format import bundle, keys
 from checkpointing.format.manifest import Manifest
 from checkpointing.keep import Keep
+from checkpointing.saved import Saved
 from checkpointing.saver import Saver
-from checkpointing.state import object_graph
+from checkpointing.state.frameworks import adapter
 from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.readiness import Readiness
 from checkpointing.state.restore import Restoration
-from checkpointing.state.snapshot import Snapshot
-from checkpointing.stores import Location, open_store
-from checkpointing.stores.base import folder_name
+from checkpointing.state.snapshot import HostSnapshot
+from checkpointing.stores import Location, Store, open_store
+
+_ROOT_ONLY = b"\n\x00"  # the object graph of a state without TensorFlow's variables
+
+# The managers that save, by their store's address.
+_savers: "weakref.WeakValueDictionary[str, CheckpointManager]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_savers.clear)
 
 
 class CheckpointManager:
     """Saves and restores `state` in a folder or under an fsspec URL.
 
     Args:
-        directory: where the checkpoints lie. It is made and locked at once, unless `read_only`.
-        state: a dict of Keras layers, models, optimizers, metrics and seed generators; tf.Modules
-            and variables; random generators of TensorFlow, NumPy and Python; objects with
-            `state_dict` and `load_state_dict`; and lists and dicts of these. It is searched anew
-            at each save and restore.
-        keep: which checkpoints stay.
-        read_only: only restore, beside a saver or without write access.
+        directory: Where the checkpoints lie. It is made and locked at once, unless `read_only`.
+            A manager that this process has left open there, outside a `with` block, is closed.
+        state: A dict of models, optimizers, metrics and variables; random generators; arrays,
+            dataclasses and queues; objects with `state_dict` and `load_state_dict`; and lists and
+            dicts of these. It is searched anew at each save and restore.
+        keep: Which checkpoints stay.
+        read_only: Only restore, beside a saver or without write access. `directory` may then also
+            be a run's folder.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> progress = SimpleNamespace(total=0)
+        >>> with CheckpointManager("sums", {"progress": progress}) as manager:
+        ...     for step in range((manager.restore() or 0) + 1, 6):
+        ...         progress.total += step
+        ...         manager.save(step)
+        >>> manager.steps, progress.total
+        ([3, 4, 5], 15)
     """
 
     def __init__(
@@ -48,24 +67,29 @@ class CheckpointManager:
     ) -> None:
         if not isinstance(keep, Keep):
             raise TypeError(f"keep={keep!r}: give a Keep, such as Keep(last=3).")
-        Snapshot(state)  # refuses now what could not be saved later
+        self._readiness = Readiness(state)  # refuses now what could not be saved later
         self._state = state
         self._store = open_store(directory)
         self._ranking = {"metric": keep.metric, "mode": keep.mode} if keep.metric else None
         self._job: Job | None = None
         self._graph: tuple[object, bytes] = (None, b"")
-        self._closed = False
+        self._closed = self._entered = False
         self._saver = None
         if not read_only:
+            # A notebook's cell that is run again has left its earlier manager open.
+            if (earlier := _savers.get(self._store.address)) and not earlier._entered:
+                earlier.close()
             with failing(f"Cannot save into {self._store}"):
                 self._saver = Saver(self._store, keep)
             self._unlock = weakref.finalize(self, _unlock, self._saver, os.getpid())
+            _savers[self._store.address] = self
+            self._writers(Inventory(state))
 
     @property
     def steps(self) -> list[int]:
         """The saved steps in ascending order. Waits for a save in flight."""
         with self._reading():
-            return self._store.steps()
+            return self._source().steps()
 
     @property
     def latest_step(self) -> int | None:
@@ -76,22 +100,23 @@ class CheckpointManager:
     def best_step(self) -> int | None:
         """The best step by `keep.metric`, or else by the saver's; None if no step is ranked."""
         with self._reading():
-            return catalog.best_step(self._store, self._ranking)
+            return catalog.best_step(self._source(), self._ranking)
 
     def save(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
         """Takes a snapshot and returns; a thread writes it. First waits for the save before it.
 
         Args:
-            step: higher than any saved so far.
-            metrics: numbers to store with the checkpoint, by which `Keep` ranks it.
+            step: Higher than any saved so far.
+            metrics: Numbers to store with the checkpoint, by which `Keep` ranks it.
         """
         saver = self._owner("save")
-        if not tf.executing_eagerly():
+        if sys.modules.get("tensorflow") and adapter("tensorflow").is_tracing():
             raise CheckpointError("save() cannot be traced; call it outside the tf.function.")
         step, scores = _as_step(step), _as_floats(metrics or {})
         self.wait()
         saver.check(step)
-        snapshot = Snapshot(self._state)
+        snapshot = HostSnapshot(self._state)
+        self._readiness.check(snapshot)
         found = snapshot.inventory
         manifest = Manifest(
             step,
@@ -99,16 +124,19 @@ class CheckpointManager:
             ranking=self._ranking,
             aliases=found.aliases,
             classes=found.classes,
-            optimizers=found.optimized(),
+            optimizers=adapter("keras").optimized(found.parts, found.key_of)
+            if found.variables
+            else {},
             logs=sorted(found.writers),
             objects=snapshot.documents,
+            roles=found.roles,
         )
-        logs = [found.objects[key] for key in manifest.logs]
-        graph = self._object_graph(found)
+        writers = self._writers(found)
+        graph = {bundle.OBJECT_GRAPH: np.array(self._object_graph(found), object)}
 
         def write() -> None:
             with failing(f"Could not save step {step} in {self._store}", (Exception,)):
-                saver.commit(manifest, snapshot.tensors(), graph, logs)
+                saver.commit(manifest, snapshot.hand_over() | graph, writers)
             with failing(f"Saved step {step}, but could not tidy {self._store}"):
                 saver.prune()
 
@@ -117,6 +145,8 @@ class CheckpointManager:
     def open(self, step: catalog.Step = None) -> Checkpoint | None:
         """Reads and verifies a checkpoint, so that it can be looked at before it is restored.
 
+        Its tensors stay in memory for as long as the result does.
+
         Args:
             step: A number or "best". By default it is the newest checkpoint that is not damaged;
                 damaged ones after it are set aside, with a warning.
@@ -124,9 +154,9 @@ class CheckpointManager:
         Returns:
             The checkpoint, or None if nothing was ever saved.
         """
-        checkpoint, damage = self._open(step)
-        self._pass_over(damage, checkpoint)
-        return checkpoint
+        found, damage = self._open(step, keys.Selection(None, []))
+        self._pass_over(damage, found)
+        return wrap(found) if found else None
 
     def restore(
         self,
@@ -152,22 +182,40 @@ class CheckpointManager:
         if rollback:
             self._owner("roll back")
         owns = bool(self._saver) and not self._closed
-        selected, skipped = None if only is None else keys.prefixes(only), keys.prefixes(skip)
-        checkpoint, damage = (step, {}) if isinstance(step, Checkpoint) else self._open(step)
-        if checkpoint is None:
-            if owns:
-                self._reset_writers(selected, skipped)
-            return None
-        resumes = owns and (
-            rollback or step is None or (step != "best" and checkpoint.step == self.latest_step)
+        selection = keys.Selection(
+            None if only is None else keys.prefixes(only), keys.prefixes(skip)
         )
-        Restoration(
-            self._state, checkpoint, only=selected, skip=skipped, with_writers=resumes
-        ).apply()
-        self._pass_over(damage, checkpoint)
+        found: Saved | None
+        found, damage = (
+            (unwrap(step), {}) if isinstance(step, Checkpoint) else self._open(step, selection)
+        )
+        if found is None:
+            if owns:
+                self._reset_writers(selection)
+                self._readiness.renew()
+            return None
+        if not found.is_ours:
+            raise CheckpointError(f"{found.where} is not Stepkeeper's; load it with warm_start.")
+        chosen = found.manifest.step
+        resumes = owns and (
+            rollback or step is None or (step != "best" and chosen == self.latest_step)
+        )
+        restoration = Restoration(
+            self._state,
+            found.manifest,
+            found.specs,
+            selection=selection,
+            with_writers=resumes,
+            where=found.where,
+        )
+        tensors = found.read(selection.among(found.specs, found.manifest.aliases))
+        restoration.apply(tensors)
+        if owns:
+            self._readiness.renew()
+        self._pass_over(damage, found)
         if rollback:
-            self.rollback(checkpoint.step)
-        return checkpoint.step
+            self.rollback(chosen)
+        return chosen
 
     def rollback(self, step: catalog.Step) -> int:
         """Sets the checkpoints after `step` aside, and returns its number. It deletes nothing.
@@ -187,8 +235,6 @@ class CheckpointManager:
         with failing(f"Could not rank step {step} in {self._store}"):
             self._owner("rank").amend(catalog.choose(self._store, step), _as_floats(metrics))
 
-    _amend = add_metrics
-
     def wait(self) -> None:
         """Returns once the last save is durable, or raises its error."""
         if self._job:
@@ -201,17 +247,21 @@ class CheckpointManager:
         self._closed = True
         if self._saver:
             self._unlock()
+            if _savers.get(self._store.address) is self:
+                del _savers[self._store.address]
         self.wait()
 
     def __enter__(self) -> Self:
+        self._entered = True
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._entered = False
         self.close()
 
     def _owner(self, action: str) -> Saver:
         if self._saver is None or self._closed:
-            why = "closed" if self._saver else "read-only"
+            why = "closed, or a newer one has taken its place" if self._saver else "read-only"
             raise CheckpointError(f"Cannot {action}: this manager of {self._store} is {why}.")
         return self._saver
 
@@ -220,43 +270,20 @@ class CheckpointManager:
             self._job.join()
         return failing(f"Cannot read {self._store}")
 
-    def _open(self, step: catalog.Step) -> tuple[Checkpoint | None, dict[int, str]]:
-        """Reads `step` or the newest sound checkpoint, and notes the damage of those after it."""
-        damage: dict[int, str] = {}
+    def _source(self) -> Store:
+        """Where to read. A run may make its `checkpoints` folder after its reader was made."""
+        return self._store if self._saver else catalog.find_checkpoints(self._store)
+
+    def _open(
+        self, step: catalog.Step, selection: keys.Selection
+    ) -> tuple[Saved | None, dict[int, str]]:
         with self._reading():
-            if step is not None:
-                return self._read(catalog.choose(self._store, step, self._ranking)), damage
-            # The listing is renewed each time, as a saver elsewhere may be pruning.
-            while untried := [step for step in self._store.steps() if step not in damage]:
-                try:
-                    return self._read(untried[-1]), damage
-                except DamagedError as error:
-                    damage[untried[-1]] = str(error)
-                except _PrunedError:
-                    continue
-            if not damage:
-                catalog.require_unused(self._store)
-                return None, damage
-        raise DamagedError(
-            f"No checkpoint in {self._store} can be restored.\n"
-            + "".join(f"  {error}\n" for error in damage.values())
-            + "Bring back a copy, or move the folder away to start afresh."
-        )
+            store = self._source()
+            if step is None:
+                return recovery.read_newest(store, selection)
+            return recovery.read(store, catalog.choose(store, step, self._ranking), selection), {}
 
-    def _read(self, step: int) -> Checkpoint:
-        where = f"Checkpoint {step} in {self._store}"
-        try:
-            manifest = catalog.read_manifest(self._store, step)
-            reader = catalog.open_bundle(self._store, folder_name(step), manifest)
-            checkpoint = Checkpoint(where, manifest, reader, self._store)
-            checkpoint.load()
-        except DamagedError:
-            if step in self._store.steps():
-                raise
-            raise _PrunedError(f"{where} was pruned while it was being read.") from None
-        return checkpoint
-
-    def _pass_over(self, damage: dict[int, str], taken: Checkpoint | None) -> None:
+    def _pass_over(self, damage: dict[int, str], taken: Saved | None) -> None:
         """Warns of damaged checkpoints. Their owner also sets them aside."""
         names = {}
         if damage and self._saver and not self._closed:
@@ -265,25 +292,31 @@ class CheckpointManager:
         for step, error in damage.items():
             assert taken
             moved = f" It was set aside as {names[step]}." if names else ""
-            warnings.warn(f"{error}{moved} Restored step {taken.step} instead.", stacklevel=3)
+            warnings.warn(
+                f"{error}{moved} Restored step {taken.manifest.step} instead.", stacklevel=3
+            )
 
-    def _reset_writers(self, only: list[str] | None, skip: list[str]) -> None:
+    def _writers(self, found: Inventory) -> list[Any]:
+        """The writers in the state, which are told to stop once another job has taken over."""
+        writers = [found.objects[key] for key in sorted(found.writers)]
+        for writer in writers:
+            if hasattr(writer, "upload_while"):
+                writer.upload_while(self._store.is_owner)
+        return writers
+
+    def _reset_writers(self, selection: keys.Selection) -> None:
         """Has each writer hide what an attempt that never saved has written."""
         found = Inventory(self._state)
-        roots = [""] if only is None else keys.reachable(only, found.aliases)
-        for key in sorted(found.writers):
-            if keys.under(key, roots) and not keys.under(key, skip):
-                found.objects[key].load_state_dict({})
+        for key in selection.among(sorted(found.writers), found.aliases):
+            found.objects[key].load_state_dict({})
 
     def _object_graph(self, found: Inventory) -> bytes:
+        if not found.variables:
+            return _ROOT_ONLY
         layout = (list(found.variables), found.aliases)
         if layout != self._graph[0]:
-            self._graph = (layout, object_graph.serialize(self._state, found))
+            self._graph = (layout, adapter("object_graph").serialize(self._state, found))
         return self._graph[1]
-
-
-class _PrunedError(CheckpointError):
-    pass
 
 
 def _unlock(saver: Saver, pid: int) -> None:

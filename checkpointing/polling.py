@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from checkpointing import catalog
 from checkpointing.errors import failing
 from checkpointing.stores import Location, open_store
 
@@ -19,16 +20,18 @@ def watch(
     A step that is pruned before its turn is left out. The folder need not exist yet.
 
     Args:
-        after: leave out this step and those before it.
-        timeout: stop after waiting this many seconds for a new one. By default it never stops.
-        poll_secs: the time between two looks.
+        directory: A folder of checkpoints or a run's folder, as a path or URL.
+        after: Leave out this step and those before it.
+        timeout: Stop after waiting this many seconds for a new one. By default it never stops.
+        poll_secs: The time between two looks.
     """
     store = open_store(directory)
     seen: set[int] = set()
     waiting_since = time.monotonic()
     while True:
         with failing(f"Cannot read {store}"):
-            steps = {step for step in store.steps() if after is None or step > after}
+            found = catalog.find_checkpoints(store).steps()
+        steps = {step for step in found if after is None or step > after}
         seen &= steps  # a step that was rolled back is new when it is saved again
         if new := steps - seen:
             seen.add(min(new))

@@ -34,14 +34,22 @@ BOOKKEEPING = frozenset(
 )
 TRACKING_PREFIX = "_self_"
 
+# Keras 2's names for some weights, where Keras 3 has others.
+KERAS_2_NAMES = {"kernel": "depthwise_kernel", "adapt_mean": "mean", "adapt_variance": "variance"}
+
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
     """The variables that an optimizer was built for, in the order of its slots."""
-    return optimizer._trainable_variables
+    # Keras 3.10's LossScaleOptimizer leaves the list to the optimizer inside it.
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return optimizer._trainable_variables or inner._trainable_variables
 
 
-def build_optimizer(optimizer: keras.Optimizer, variables: list[Any]) -> None:
-    """Builds an optimizer under the strategy that it was made under."""
-    if not optimizer.built:  # a wrapper builds the optimizer inside it
-        with optimizer._distribution_strategy.scope():
-            optimizer.build(variables)
+def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
+    """The strategy that an optimizer was made under."""
+    return optimizer._distribution_strategy
+
+
+def shared_numpy(tensor: tf.Tensor) -> Any:
+    """Like `tensor.numpy()`, but without the copy if the tensor is in host memory."""
+    return tensor._numpy()

@@ -1,16 +1,16 @@
 """The owner's side of a store: commits checkpoints, prunes them, and sets them aside."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
 from checkpointing import catalog
-from checkpointing.errors import CheckpointError, DamagedError
-from checkpointing.format import bundle
-from checkpointing.format.manifest import BUNDLE, NAME, Manifest
+from checkpointing.errors import CheckpointError
+from checkpointing.format.manifest import INDEX, NAME, Manifest, checksum
 from checkpointing.keep import Keep, expired
+from checkpointing.sharing import TensorWriter
 from checkpointing.stores import Store
 from checkpointing.stores.base import folder_name
 
@@ -25,6 +25,7 @@ class Saver:
     def __init__(self, store: Store, keep: Keep) -> None:
         self._store, self._keep = store, keep
         self._metrics: dict[int, dict[str, float]] = {}
+        self._tensors = TensorWriter(store)
         store.acquire()
         try:
             steps = store.steps()
@@ -43,24 +44,25 @@ class Saver:
             catalog.refuse_foreign(self._store)
         if self.latest is not None and step <= self.latest:
             raise CheckpointError(
-                f"Cannot save step {step}: {self._store} has reached step {self.latest}. Continue "
-                "from there with restore(), go back with restore(step, rollback=True), or use "
-                "another folder."
+                f"Cannot save step {step}: {self._store} has reached step {self.latest}. Use "
+                "another folder. In Python, continue from there with restore(), or go back with "
+                "restore(step, rollback=True)."
             )
 
     def commit(
-        self,
-        manifest: Manifest,
-        tensors: Mapping[str, tf.Tensor],
-        graph: bytes,
-        logs: Iterable[Any] = (),
+        self, manifest: Manifest, tensors: dict[str, np.ndarray], writers: Iterable[Any] = ()
     ) -> None:
-        """Makes a checkpoint durable, after the `logs` that lead up to it."""
-        with self._store.committing(manifest.step) as folder:
-            bundle.write(folder / BUNDLE, tensors, graph)
-            manifest.write(folder)
-            for log in logs:
-                log.sync()
+        """Makes a checkpoint durable, after what the `writers` hold. It empties `tensors`."""
+        step, earlier = manifest.step, self._store.steps()
+        unwanted = self._unwanted(earlier, {step: manifest.metrics})
+        fallback = max(set(earlier).difference(unwanted), default=None)
+        with self._store.committing(step) as draft:
+            manifest.files = self._tensors.write(draft, step, tensors, earlier, fallback)
+            manifest.index_checksum = checksum((draft.folder / INDEX).read_bytes())
+            (draft.folder / NAME).write_bytes(manifest.to_bytes())
+            for writer in writers:
+                writer.sync()
+        self._tensors.committed(step)
         self.latest = manifest.step
         self._metrics[manifest.step] = manifest.metrics
 
@@ -74,11 +76,7 @@ class Saver:
     def prune(self) -> None:
         """Deletes what `Keep` does not want. What has no readable manifest is left alone."""
         steps = self._store.steps()
-        for step in set(steps) - set(self._metrics):
-            with contextlib.suppress(DamagedError):
-                self._metrics[step] = catalog.read_manifest(self._store, step).metrics
-        self._metrics = {step: self._metrics[step] for step in steps if step in self._metrics}
-        unwanted = expired(self._metrics, self._keep)
+        unwanted = self._unwanted(steps, {})
         self._store.point_at([step for step in steps if step not in unwanted])
         for step in unwanted:
             self._store.delete(step)
@@ -95,3 +93,15 @@ class Saver:
 
     def close(self) -> None:
         self._store.release()
+
+    def _unwanted(self, steps: Sequence[int], coming: Mapping[int, dict[str, float]]) -> list[int]:
+        """The steps that `Keep` does not want, once the `coming` ones are there too."""
+        keep = self._keep
+        if keep.last is None:
+            return []
+        # After a restart each manifest costs a request, so those that decide nothing are not read.
+        settled = {s for s in steps if keep.every and s % keep.every == 0 and not keep.best}
+        unread = sorted(set(steps) - settled - set(self._metrics))
+        known = {s: found.metrics for s, found in catalog.manifests(self._store, unread).items()}
+        self._metrics = {s: self._metrics[s] for s in steps if s in self._metrics} | known
+        return expired({**{s: {} for s in settled}, **self._metrics, **coming}, keep)

@@ -1,146 +1,101 @@
-"""Writes and reads tensors in TensorFlow's checkpoint format, with its own kernels.
+"""Writes and reads the data files of a tensor bundle, which is TensorFlow's checkpoint format.
 
-A bundle is PREFIX.index and one or more PREFIX.data-*. The index holds a CRC32C of each tensor,
-which TensorFlow checks as it reads.
+A data file is its tensors' bytes, one after another. The index says where each lies.
 """
 
 import contextlib
+import functools
+import itertools
 import math
 import os
-import re
+import struct
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-import tensorflow as tf
+import google_crc32c
+import numpy as np
+import xxhash
 
-from checkpointing.errors import CheckpointError, DamagedError, describe
-from checkpointing.stores.disk import sync
+from checkpointing.errors import DamagedError
+from checkpointing.format import dtypes, index
+from checkpointing.format.index import Entry
+from checkpointing.format.manifest import BUNDLE
 
 SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 # Shards let the disk take one part while the next is being checksummed.
 _SHARD_BYTES = 32 << 20
-# TensorFlow needs several KiB for each of an op's tensors, and keeps most of that with its kernel.
-_SHARD_TENSORS = 500
-_THREADS = 4
-_WRITERS = 2  # each takes a core from training, and TensorFlow gives it a buffer of 8 MiB
+_WRITERS = 2  # each takes a core from training
+_SYNCERS = 4
+_CRC_BYTES = 4 << 20  # google_crc32c holds the GIL, so it gets a piece at a time
+_SPAN_BYTES = 1 << 20  # smaller tensors are read together with their neighbours
+_HEAD_BYTES = 4096
+_ALIGNMENT = 64  # what TensorFlow needs to use an array's memory as it is
 
 
-class Spec(NamedTuple):
-    """A stored tensor's shape and type."""
+class Fingerprint(NamedTuple):
+    """Hashes of a tensor's first bytes, which show most changes at once, and of all of them."""
 
-    shape: tuple[int, ...]
-    dtype: tf.DType
-
-    def __str__(self) -> str:
-        return f"{self.dtype.name} {self.shape}"
-
-    @property
-    def nbytes(self) -> int:
-        """Its size; strings count as eight bytes each."""
-        return math.prod(self.shape) * (self.dtype.size or 8)
+    head: bytes
+    whole: bytes
 
 
-def write(prefix: Path, tensors: Mapping[str, tf.Tensor], graph: bytes) -> None:
-    """Writes a bundle. The caller must sync its files, though large ones get a head start."""
-    named = {key + SUFFIX: tensor for key, tensor in tensors.items()}
-    with tf.device("CPU:0"):
-        named[OBJECT_GRAPH] = tf.constant(graph)
-    sizes = {name: Spec(t.shape, t.dtype).nbytes for name, t in named.items()}
-    groups = shards(sizes)
+class Blob:
+    """A tensor's bytes as a data file holds them. Each checksum is computed once, if at all."""
 
-    def write_shard(path: str, names: list[str]) -> Path:
-        with tf.device("CPU:0"):
-            tf.raw_ops.SaveV2(
-                prefix=path,
-                tensor_names=names,
-                shape_and_slices=[""] * len(names),
-                tensors=[named[name] for name in names],
-            )
-        return Path(f"{path}.data-00000-of-00001")
+    def __init__(self, array: np.ndarray) -> None:
+        self.spec = dtypes.spec_of(array)
+        if array.dtype.hasobject:
+            strings = array.ravel().tolist()
+            lengths = np.array([len(string) for string in strings], "<u4")
+            body = struct.pack("<I", _crc([lengths])) + b"".join(strings)
+            prefix = b"".join(map(index.varint, lengths.tolist()))
+            self.data = np.frombuffer(prefix + body, np.uint8)
+            self._checked = [lengths, self.data[len(prefix) :]]
+        else:
+            self.data = array.ravel().view(np.uint8)
+            self._checked = [self.data]
 
-    with _literal(prefix) as path:
-        if len(groups) == 1:
-            write_shard(path, groups[0])
-            return
-        paths = [f"{path}.shard-{number}" for number in range(len(groups))]
-        count = _WRITERS if sum(sizes.values()) > _SHARD_BYTES else 1
-        writers = ThreadPoolExecutor(count, initializer=_give_way)
-        with writers, ThreadPoolExecutor(_THREADS) as syncers:
-            list(syncers.map(sync, writers.map(write_shard, paths, groups)))
-        with tf.device("CPU:0"):
-            tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=paths, destination_prefix=path, delete_old_dirs=False
-            )
+    @functools.cached_property
+    def crc(self) -> int:
+        return _crc(self._checked)
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._head(), xxhash.xxh3_128_digest(self.data))
+
+    def matches(self, fingerprint: Fingerprint) -> bool:
+        return self._head() == fingerprint.head and self.fingerprint == fingerprint
+
+    def _head(self) -> bytes:
+        return xxhash.xxh3_64_digest(self.data[:_HEAD_BYTES])
 
 
-class Reader:
-    """One bundle, ours or stock. Keys are its tensors' names without `SUFFIX`.
+class Written(NamedTuple):
+    """A data file's tensors, by name, and the fingerprints of those that are known."""
 
-    Attributes:
-        specs: each tensor's shape and type, by key.
-    """
+    entries: dict[str, Entry]
+    fingerprints: dict[str, Fingerprint]
 
-    def __init__(self, prefix: Path, where: str) -> None:
-        self._prefix = prefix
-        self._where = where
-        with self._reading() as path:
-            reader = tf.train.load_checkpoint(path)
-            shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-        self._names = {name.removesuffix(SUFFIX): name for name in sorted(shapes)}
-        self._specs = {
-            key: Spec(tuple(shapes[name]), dtypes[name]) for key, name in self._names.items()
-        }
-        self.has_object_graph = OBJECT_GRAPH in self._specs
-        self.specs = {key: spec for key, spec in self._specs.items() if key != OBJECT_GRAPH}
 
-    def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, tf.Tensor]:
-        """Reads `keys`. With `verify_rest`, the other tensors are checked too, and dropped."""
-        wanted = set(keys)
-        sizes = {k: spec.nbytes for k, spec in self._specs.items() if verify_rest or k in wanted}
-        tensors: dict[str, tf.Tensor] = {}
+def tensor_name(key: str) -> str:
+    return key if key == OBJECT_GRAPH else key + SUFFIX
 
-        def read_shard(shard: list[str]) -> None:
-            with tf.device("CPU:0"):
-                found = tf.raw_ops.RestoreV2(
-                    prefix=path,
-                    tensor_names=[self._names[key] for key in shard],
-                    shape_and_slices=[""] * len(shard),
-                    dtypes=[self._specs[key].dtype for key in shard],
-                )
-            tensors.update({k: t for k, t in zip(shard, found, strict=True) if k in wanted})
 
-        with self._reading() as path, ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(read_shard, shards(sizes)))
-        return tensors
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[str]:
-        """Tells damage, after which an older checkpoint is tried, from other failures."""
-        errors = tf.errors
-        try:
-            with _literal(self._prefix) as path:
-                yield path
-        except (errors.DataLossError, errors.OutOfRangeError, errors.NotFoundError) as error:
-            why = describe(error).rstrip(".")
-            if "Checksum does not match" in why:
-                why = "a tensor does not match its checksum"
-            raise DamagedError(f"{self._where} is damaged: {why}.") from error
-        except errors.OpError as error:
-            raise CheckpointError(f"{self._where} cannot be read: {describe(error)}") from error
+def data_name(shard: int, count: int) -> str:
+    return f"{BUNDLE}.data-{shard:05d}-of-{count:05d}"
 
 
 def shards(sizes: Mapping[str, int]) -> list[list[str]]:
-    """Groups names, in their order, so that each group has a handy size and length."""
+    """Groups names, in their order, so that each group has a handy size."""
     groups: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
-        if room <= 0 or len(groups[-1]) == _SHARD_TENSORS:
+        if room <= 0:
             groups.append([])
             room = _SHARD_BYTES
         groups[-1].append(name)
@@ -148,26 +103,123 @@ def shards(sizes: Mapping[str, int]) -> list[list[str]]:
     return groups
 
 
+def write(
+    folder: Path,
+    blobs: dict[str, Blob],
+    groups: Mapping[int, list[str]],
+    count: int,
+    sync: Callable[[Path], None],
+) -> dict[int, Written]:
+    """Writes some of `count` data files, and takes each tensor out of `blobs` once it is written.
+
+    Args:
+        groups: For the number of each file to write, the names of its tensors.
+        sync: Gives the disk a head start on a finished file.
+    """
+
+    def write_shard(shard: int) -> Written:
+        path, written, offset = folder / data_name(shard, count), Written({}, {}), 0
+        with path.open("xb", buffering=_SPAN_BYTES) as file:
+            for name in groups[shard]:
+                blob = blobs.pop(name)
+                written.entries[name] = Entry(blob.spec, shard, offset, len(blob.data), blob.crc)
+                if len(blob.data) >= _HEAD_BYTES:
+                    written.fingerprints[name] = blob.fingerprint
+                offset += file.write(blob.data.data)
+        if len(groups) > 1:
+            syncs.append(syncers.submit(sync, path))
+        return written
+
+    syncs: list = []
+    writers = ThreadPoolExecutor(_WRITERS, initializer=_give_way)
+    with ThreadPoolExecutor(_SYNCERS) as syncers, writers:
+        found = list(
+            writers.map(write_shard, groups) if len(groups) > 1 else map(write_shard, groups)
+        )
+    for done in syncs:
+        done.result()
+    return dict(zip(groups, found, strict=True))
+
+
+class Files(Protocol):
+    """What a reader needs of a store."""
+
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None: ...
+
+    def each(self, work: Callable, items: Iterable) -> list: ...
+
+
+class Reader:
+    """The tensors of one of our checkpoints. Keys are their names without `SUFFIX`.
+
+    Args:
+        paths: The data files in `files`, in their order.
+    """
+
+    def __init__(self, files: Files, paths: list[str], table: bytes, where: str) -> None:
+        self._files, self._paths, self._where = files, paths, where
+        self._entries = {n.removesuffix(SUFFIX): entry for n, entry in index.parse(table).items()}
+        self.specs = {key: entry.spec for key, entry in self._entries.items()}
+
+    def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, np.ndarray]:
+        """Reads `keys`. With `verify_rest`, the other tensors are checked too, and dropped."""
+        wanted = {key: self._entries[key] for key in keys}
+        found: dict[str, np.ndarray] = {}
+
+        def read_span(span: list[tuple[str, Entry]]) -> None:
+            first, last = span[0][1], span[-1][1]
+            buffer = _aligned(last.offset + last.size - first.offset)
+            self._files.read_into(self._paths[first.shard], first.offset, buffer)
+            for key, entry in span:
+                data = buffer[entry.offset - first.offset :][: entry.size]
+                array = self._decode(data.copy() if len(span) > 1 else data, entry)
+                if key in wanted:
+                    found[key] = array
+
+        self._files.each(read_span, _spans(self._entries if verify_rest else wanted))
+        return found
+
+    def _decode(self, data: np.ndarray, entry: Entry) -> np.ndarray:
+        shape, dtype = entry.spec
+        if dtype != "string":
+            if _crc([data]) == entry.crc:
+                return data.view(dtypes.to_numpy(dtype)).reshape(shape)
+        else:
+            with contextlib.suppress(IndexError, OverflowError):  # damaged lengths
+                *lengths, start = index.read_varints(raw := data.tobytes(), 0, math.prod(shape))
+                if _crc([np.array(lengths, "<u4"), data[start:]]) == entry.crc:
+                    ends = itertools.accumulate(lengths, initial=start + 4)
+                    strings = [raw[a:b] for a, b in itertools.pairwise(ends)]
+                    return np.array(strings, object).reshape(shape)
+        raise DamagedError(f"{self._where} is damaged: a tensor does not match its checksum.")
+
+
+def _spans(entries: Mapping[str, Entry]) -> list[list[tuple[str, Entry]]]:
+    """Groups small tensors that lie close together, so that one request reads them."""
+    spans: list[list[tuple[str, Entry]]] = []
+    for key, entry in sorted(entries.items(), key=lambda item: item[1][1:]):
+        first = spans[-1][0][1] if spans else entry._replace(shard=-1)
+        if first.shard != entry.shard or entry.offset + entry.size - first.offset > _SPAN_BYTES:
+            spans.append([])
+        spans[-1].append((key, entry))
+    return spans
+
+
+def _aligned(size: int) -> np.ndarray:
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size]
+
+
+def _crc(arrays: Iterable[np.ndarray]) -> int:
+    crc = 0
+    for array in arrays:
+        for start in range(0, len(array), _CRC_BYTES):
+            crc = google_crc32c.extend(crc, array[start : start + _CRC_BYTES])
+    return index.mask(crc)
+
+
 def _give_way() -> None:
     """Lowers this thread's priority, so that it gets a quarter of a core that training wants."""
     if sys.platform == "linux":  # elsewhere, all threads share one priority
         with contextlib.suppress(OSError):
             os.nice(5)
-
-
-@contextlib.contextmanager
-def _literal(prefix: Path) -> Iterator[str]:
-    """A name for `prefix` that TensorFlow cannot take for a pattern, as it does `run[1]`."""
-    if re.fullmatch(r"[\w ./:=,+@~-]*", prefix.as_posix(), re.ASCII):
-        yield str(prefix)
-        return
-    with tempfile.TemporaryDirectory() as plain:
-        folder = Path(plain, "folder")
-        folder.symlink_to(prefix.parent.absolute(), target_is_directory=True)
-        if not re.search(r"[][*?\\]", prefix.name):
-            yield str(folder / prefix.name)
-            return
-        for name in os.listdir(folder):  # a stock checkpoint with an odd name of its own
-            if name.startswith(prefix.name + "."):
-                Path(plain, "bundle" + name.removeprefix(prefix.name)).symlink_to(folder / name)
-        yield str(Path(plain, "bundle"))

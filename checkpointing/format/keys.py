@@ -4,6 +4,7 @@ A segment that starts with a dot is the format's own, so it cannot collide with 
 """
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 REPLICA = "/.replica/"  # KEY/.replica/1 is the second replica's copy of a variable
 ARRAYS = "/.state"  # KEY/.state/... are the arrays in an object's state_dict()
@@ -22,9 +23,24 @@ def under(key: str, prefixes: Iterable[str]) -> bool:
     return any(prefix in (key, "") or key.startswith(prefix + "/") for prefix in prefixes)
 
 
+def under_name(name: str, prefixes: Iterable[str]) -> bool:
+    """Like `under`, but a dot separates too, as in PyTorch's `model/head.weight`."""
+    return any(p in (name, "") or name.startswith((p + "/", p + ".")) for p in prefixes)
+
+
 def owner(key: str) -> str:
     """The key of the variable or object that a stored tensor belongs to."""
     return key.partition(REPLICA)[0].partition(ARRAYS)[0]
+
+
+def is_variable(key: str) -> bool:
+    """False for further replicas' copies, and for the arrays of objects."""
+    return owner(key) == key
+
+
+def flat(key: str) -> str:
+    """The name of a stored tensor in a file of weights: `model/.state/bias` is `model/bias`."""
+    return key.replace(ARRAYS, "", 1)
 
 
 def prefixes(given: str | Iterable[str]) -> list[str]:
@@ -51,3 +67,18 @@ def reachable(roots: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
             if under(alias, [root]) and not under(target, found):
                 found.append(target)
     return found
+
+
+class Selection(NamedTuple):
+    """The prefixes to restore, which are all if `only` is None, and those to leave out."""
+
+    only: list[str] | None
+    skip: list[str]
+
+    def among(self, found: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
+        if self.skip:
+            found = [key for key in found if not under(key, self.skip)]
+        if self.only is None:
+            return list(found)
+        roots = reachable(self.only, aliases)
+        return [key for key in found if under(key, roots)]

@@ -5,14 +5,13 @@ import json
 import re
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import google_crc32c
 
 from checkpointing.errors import CheckpointError, DamagedError
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 BUNDLE = "state"
 INDEX = f"{BUNDLE}.index"
@@ -20,7 +19,7 @@ INDEX = f"{BUNDLE}.index"
 
 @dataclass
 class Manifest:
-    """docs/checkpoints.md describes each field."""
+    """docs/checkpoint-format.md describes each field."""
 
     step: int
     time: float = field(default_factory=time.time)
@@ -33,12 +32,7 @@ class Manifest:
     optimizers: dict[str, list[str | None]] = field(default_factory=dict)
     logs: list[str] = field(default_factory=list)
     objects: dict[str, Any] = field(default_factory=dict)
-
-    def write(self, folder: Path) -> None:
-        """Records the bundle that lies in `folder`, and writes the manifest beside it."""
-        self.files = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
-        self.index_checksum = _checksum((folder / INDEX).read_bytes())
-        (folder / NAME).write_bytes(self.to_bytes())
+    roles: dict[str, str] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         """JSON with one field a line. The first is a checksum of the lines after it."""
@@ -67,7 +61,8 @@ class Manifest:
             )
         if not sound:
             raise DamagedError(f"{where} is damaged: {NAME} does not match its checksum.")
-        manifest = cls(**{f.name: fields[f.name] for f in dataclasses.fields(cls)})
+        known = [f.name for f in dataclasses.fields(cls)]
+        manifest = cls(**{name: fields[name] for name in known if name in fields})
         manifest.metrics = {name: float(value) for name, value in manifest.metrics.items()}
         for name in manifest.files:
             if not is_ours(name):
@@ -77,14 +72,15 @@ class Manifest:
                 )
         return manifest
 
-    def check_files(self, folder: Path, where: str) -> None:
-        """Checks the sizes and the index, which in turn vouches for each tensor."""
-        for name, size in self.files.items():
-            found = (folder / name).stat().st_size
-            if found != size:
-                raise DamagedError(f"{where} is damaged: {name} has {found} bytes, not {size}.")
-        if _checksum((folder / INDEX).read_bytes()) != self.index_checksum:
+    def data_files(self) -> dict[str, int]:
+        """The size of each data file by its name, in the order of their numbers."""
+        return {name: size for name, size in sorted(self.files.items()) if name != INDEX}
+
+    def check_index(self, table: bytes, where: str) -> bytes:
+        """Returns the index if it is the one that was saved. It in turn vouches for each tensor."""
+        if checksum(table) != self.index_checksum:
             raise DamagedError(f"{where} is damaged: {INDEX} does not match its checksum.")
+        return table
 
 
 def is_ours(name: str) -> bool:
@@ -92,9 +88,9 @@ def is_ours(name: str) -> bool:
     return name == NAME or bool(re.fullmatch(rf"{BUNDLE}\.(index|data-|shard-)[\w.-]*", name))
 
 
-def _checksum(data: bytes) -> str:
+def checksum(data: bytes) -> str:
     return f"{google_crc32c.value(data):08x}"
 
 
 def _first_line(body: bytes) -> bytes:
-    return f'{{"checksum": "{_checksum(body)}",'.encode()
+    return f'{{"checksum": "{checksum(body)}",'.encode()

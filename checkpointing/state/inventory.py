@@ -6,89 +6,50 @@ whatever the order in which the program made it. Its other paths are recorded as
 
 import enum
 import functools
-import random
+import sys
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn
 
-import keras
-import tensorflow as tf
+import numpy as np
 
-from checkpointing import private
 from checkpointing.errors import CheckpointError
-from checkpointing.format import keys
-from checkpointing.state import lookups
-from checkpointing.state.generators import GENERATORS, GeneratorState
+from checkpointing.format import containers, encoding, keys
+from checkpointing.state import frameworks, python
+from checkpointing.state.frameworks import Kind, adapter
 
 State = Mapping[str, Any]
 Parts = Iterable[tuple[str, Any]]
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _PROTOCOL = ("state_dict", "load_state_dict")
+_CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.SET)
+_COLLECTIONS = (deque, Counter, defaultdict, set)  # these hold data, where a dict lists parts
 
-
-class _Kind(enum.Enum):
-    """What the walk makes of a class. The first that matches counts."""
-
-    VARIABLE = (tf.Variable, keras.Variable)
-    SEED = (tf.random.Generator, keras.random.SeedGenerator)
-    GENERATOR = GENERATORS
-    UNSAVABLE = (
-        tf.data.Iterator,
-        tf.lookup.experimental.MutableHashTable,
-        tf.lookup.experimental.DenseHashTable,
-    )
-    OPTIMIZER = (keras.Optimizer,)
-    LAYER = (keras.Layer,)
-    METRIC = (keras.Metric,)
-    MODULE = (private.AutoTrackable, keras.optimizers.schedules.LearningRateSchedule)
-    MAPPING = (Mapping,)
-    SEQUENCE = (list, tuple, deque)
-    SET = (set, frozenset)
-    OTHER = (object,)
-
-
-_CONTAINERS = (_Kind.MAPPING, _Kind.SEQUENCE, _Kind.SET)
-
-
-@functools.lru_cache(maxsize=4096)
-def _kind(cls: type) -> _Kind:
-    return next(kind for kind in _Kind if issubclass(cls, kind.value))
-
-
-@functools.lru_cache(maxsize=4096)
-def _defines_state_dict(cls: type) -> bool:
-    return all(hasattr(cls, name) for name in _PROTOCOL)
-
-
-def _has_state_dict(value: Any) -> bool:
-    # Not hasattr(value, ...): the dicts that people keep settings in answer to any name, or raise.
-    if isinstance(value, types.SimpleNamespace):
-        return all(name in vars(value) for name in _PROTOCOL)
-    return _defines_state_dict(value.__class__)
-
-
-def _is_state(value: Any) -> bool:
-    return _kind(value.__class__) not in (*_CONTAINERS, _Kind.OTHER) or _has_state_dict(value)
-
-
-def unwrap(variable: Any) -> tf.Variable:
-    """The tf.Variable behind a Keras variable, or the tf.Variable itself."""
-    return variable.value if isinstance(variable, keras.Variable) else variable
+_HOW_TO_SAVE = (
+    "It could not be put back. Make it a field of a dataclass or SimpleNamespace and list that, "
+    "or use a tf.Variable, or an object with state_dict and load_state_dict."
+)
 
 
 class Inventory:
-    """What a state holds at this moment, by key.
+    """What a state holds at this moment, under the keys that a checkpoint would give it.
+
+    Args:
+        state: A dict like that of a `CheckpointManager`.
 
     Attributes:
-        variables: every tf.Variable.
-        objects: everything with a `state_dict`, NumPy's and Python's generators included.
-        writers: the keys of those objects that also have `sync`.
-        random: the keys of those variables and objects that are random state.
-        aliases: for each further path to a shared part, that part's key.
-        classes: the class names of layers that are known only by position.
-        parts: every object met on the way, as the state holds it.
+        variables: Every tf.Variable.
+        objects: Everything else that is saved, each with `state_dict` and `load_state_dict`.
+        writers: The keys of those objects that also have `sync`.
+        random: The keys of those variables and objects that are random state.
+        parts: Every object met on the way, as the state holds it.
+
+    Example:
+        >>> import random
+        >>> Inventory({"noise": [random.Random(0)]}).random
+        {'noise/0'}
     """
 
     def __init__(self, state: State) -> None:
@@ -96,13 +57,16 @@ class Inventory:
             raise CheckpointError(
                 f"The state must be a dict such as {{'model': model}}, not {type(state).__name__}."
             )
-        self.variables: dict[str, tf.Variable] = {}
+        self.variables: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}
         self.writers: set[str] = set()
         self.random: set[str] = set()
+        self.parts: dict[str, Any] = {}
+        # For the manifest, where docs/checkpoint-format.md describes them.
         self.aliases: dict[str, str] = {}
         self.classes: dict[str, str] = {}
-        self.parts: dict[str, Any] = {}
+        self.roles: dict[str, str] = {}
+        self.nested: set[int] = set()  # the ids of the parts that lie inside held data
         self._keys: dict[int, str] = {}
         self._keras_objects: list[str] = []
         self._optimizers: list[str] = []
@@ -111,33 +75,17 @@ class Inventory:
         # Slots are named after their variables, so these must have their keys first.
         self._add_unnamed_variables()
         for key in self._optimizers:  # grows where one optimizer wraps another
-            self._walk(self._optimizer_parts(key, self.parts[key]), listed=False)
+            optimizer = self.parts[key]
+            parts = adapter("keras").optimizer_parts(
+                optimizer, _attributes(key, optimizer), self.key_of
+            )
+            self._walk(parts, listed=False)
             self._keras_objects.append(key)
         self._add_unnamed_variables()
 
-    @property
-    def logs(self) -> set[str]:
-        return self.writers
-
     def key_of(self, variable: Any) -> str | None:
         """The key of a Keras or TensorFlow variable, if the state holds it."""
-        return self._keys.get(id(unwrap(variable)))
-
-    def optimized(self) -> dict[str, list[str | None]]:
-        """For each built optimizer, the keys of the variables that it updates."""
-        return {
-            key: [self.key_of(v) for v in private.optimized_variables(self.parts[key])]
-            for key in self._optimizers
-            if self.parts[key].built
-        }
-
-    def unbuilt(self) -> list[str]:
-        """The keys of the layers and optimizers that are yet to make their variables."""
-        return [
-            key
-            for key, part in self.parts.items()
-            if isinstance(part, keras.Layer | keras.Optimizer) and not part.built
-        ]
+        return self._keys.get(id(adapter("tensorflow").unwrap(variable)))
 
     def _walk(self, parts: Parts, listed: bool) -> None:
         """Visits `parts` and all below them.
@@ -150,9 +98,15 @@ class Inventory:
             for key, value in parts:
                 # Not type(value): tf.Module puts proxies around dicts and tuples.
                 kind = _kind(value.__class__)
-                if kind is _Kind.VARIABLE:
+                if kind is Kind.VARIABLE:
                     self._add_variable(key, value)
-                elif not _may_hold_state(value) and not (listed and kind in _CONTAINERS):
+                elif listed and (held := _as_held(key, value)):
+                    if self._is_new(key, value, id(value)):
+                        queue.append((self._hold(key, held), False))
+                elif listed and (module := _adapter_of_global_generator(value)):
+                    if self._is_new(key, value, id(value)):
+                        self._add_generator(key, module.GeneratorState(value))
+                elif not (listed and kind in _CONTAINERS) and not _may_hold_state(value):
                     if listed and value is not None:
                         _refuse(key, value, _HOW_TO_SAVE)
                 elif self._is_new(key, value, id(value)):
@@ -170,67 +124,75 @@ class Inventory:
         return True
 
     def _add_variable(self, key: str, variable: Any) -> None:
-        inner = unwrap(variable)
+        inner = adapter("tensorflow").unwrap(variable)
         if self._is_new(key, variable, id(inner)):
             self.variables[key] = inner
 
-    def _visit(self, key: str, value: Any, kind: _Kind, listed: bool) -> Parts:
+    def _add_generator(self, key: str, generator: Any) -> None:
+        self.random.add(key)
+        self.objects[key], self.roles[key] = generator, "random"
+
+    def _hold(self, key: str, held: python.Held) -> Parts:
+        """Records data that is put back in place, and returns the parts that lie inside it."""
+        self.objects[key], value = held, held.state_dict()
+        if isinstance(held, python.Entry) or is_array(value):
+            self.roles[key] = "weights"
+        parts = [(path, leaf) for path, leaf in _leaves(key, value) if _is_state(leaf)]
+        self.nested.update(id(part) for _, part in parts)
+        return parts
+
+    def _visit(self, key: str, value: Any, kind: Kind, listed: bool) -> Parts:
         """Records what `value` itself holds, and returns its parts."""
+        framework = _adapter_of(value.__class__)
         if _has_state_dict(value):
             self.objects[key] = value
-            if hasattr(value, "sync"):
+            if framework is not None and framework.NAME == "torch":
+                if role := framework.role_of(value):
+                    self.roles[key] = role
+            elif hasattr(value, "sync"):
                 self.writers.add(key)
             if kind in _CONTAINERS:
                 return ()
         match kind:
-            case _Kind.SEED:
+            case Kind.SEED:
                 self.random.add(f"{key}/state")
+                self.roles[key] = "random"
                 return [(f"{key}/state", value.state)]
-            case _Kind.GENERATOR if not isinstance(value, random.SystemRandom):
-                self.random.add(key)
-                self.objects[key] = GeneratorState(value)
-            case _Kind.GENERATOR | _Kind.UNSAVABLE:
+            case Kind.GENERATOR:
+                self._add_generator(key, (framework or python).GeneratorState(value))
+            case Kind.UNSAVABLE:
                 _refuse(key, value, "Keep it outside the state, and save what rebuilds it.")
-            case _Kind.OPTIMIZER:
+            case Kind.OPTIMIZER:
                 self._optimizers.append(key)
-            case _Kind.LAYER | _Kind.METRIC:
-                return self._keras_parts(key, value)
-            case _Kind.MODULE:
-                return _attributes(key, value, skip=frozenset())
-            case _Kind.MAPPING:
+                self.roles[key] = "optimizer"
+            case Kind.LAYER | Kind.METRIC:
+                self._keras_objects.append(key)
+                if kind is Kind.METRIC:
+                    self.roles[key] = "metric"
+                if key.rpartition("/")[2].isdecimal():
+                    self.classes[key] = type(value).__name__
+                further = adapter("keras").further_parts(value).items()
+                return _attributes(key, value) + [(f"{key}/{n}", part) for n, part in further]
+            case Kind.MODULE:
+                return _attributes(key, value)
+            case Kind.MAPPING:
                 return self._items(key, value, listed)
-            case _Kind.SEQUENCE:
+            case Kind.SEQUENCE:
                 return [(f"{key}/{index}", item) for index, item in enumerate(value)]
-            case _Kind.SET if listed or any(map(_is_state, value)):
+            case Kind.SET if listed or any(map(_is_state, value)):
                 _refuse(key, value, "A set has no stable order; use a list or a dict.")
         return ()
 
     def _items(self, key: str, mapping: Mapping[Any, Any], listed: bool) -> Parts:
         items = []
         for name, value in mapping.items():
+            if listed and isinstance(mapping, MutableMapping) and _is_pytree(value):
+                value = python.Entry(mapping, name)
             if isinstance(name, str | int | float | tuple | enum.Enum):
                 items.append((keys.join(key, name), value))
             elif listed or _is_state(value):
                 _refuse(key or "the state", mapping, f"Its key {name!r} is no string or number.")
         return sorted(items, key=lambda item: item[0])
-
-    def _keras_parts(self, key: str, value: Any) -> Parts:
-        self._keras_objects.append(key)
-        if key.rpartition("/")[2].isdecimal():
-            self.classes[key] = type(value).__name__
-        parts = _attributes(key, value, skip=private.BOOKKEEPING)
-        if isinstance(value, keras.Sequential | keras.Function):
-            parts.append((f"{key}/layers", value.layers))
-        return parts + [(f"{key}/{name}", table) for name, table in lookups.tables(value).items()]
-
-    def _optimizer_parts(self, key: str, optimizer: keras.Optimizer) -> Iterator[tuple[str, Any]]:
-        owners = [self.key_of(v) for v in private.optimized_variables(optimizer)]
-        for path, value in _attributes(key, optimizer, skip=private.BOOKKEEPING):
-            if isinstance(value, list) and len(value) == len(owners) and _are_slots(value):
-                for index, (owner, slot) in enumerate(zip(owners, value, strict=True)):
-                    yield f"{path}/{owner or index}", slot
-            elif not isinstance(value, Mapping):  # its keys would be ids or generated names
-                yield path, value
 
     def _add_unnamed_variables(self) -> None:
         """Adds variables that Keras tracks but no attribute names, to their innermost owner."""
@@ -241,39 +203,110 @@ class Inventory:
                 self._add_variable(f"{key}/.variables/{index}", variable)
 
 
-def _attributes(key: str, owner: Any, skip: frozenset[str]) -> list[tuple[str, Any]]:
-    """The attributes that may hold state. `_kernel` is called `kernel` unless that is taken."""
-    attributes = vars(owner)
-    names = [
-        name
-        for name, value in attributes.items()
-        if type(value) not in _PLAIN
-        and name not in skip
-        and not name.startswith(private.TRACKING_PREFIX)
-        and _may_hold_state(value)
-    ]
-    return [
-        (keys.join(key, name if name[1:] in names else name.removeprefix("_")), attributes[name])
-        for name in sorted(names)
-    ]
+def is_array(value: Any) -> bool:
+    """Whether it is an array that can be changed in place: NumPy's or PyTorch's."""
+    framework = _adapter_of(type(value))
+    is_torch = framework is not None and framework.NAME == "torch"
+    return isinstance(value, np.ndarray) or (is_torch and framework.is_tensor(value))
+
+
+_adapter_of = functools.lru_cache(maxsize=4096)(frameworks.adapter_of)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(cls: type) -> Kind:
+    framework = _adapter_of(cls)
+    return (framework and framework.kind_of(cls)) or python.kind_of(cls) or Kind.OTHER
+
+
+@functools.lru_cache(maxsize=4096)
+def _defines_state_dict(cls: type) -> bool:
+    return all(hasattr(cls, name) for name in _PROTOCOL)
+
+
+def _has_state_dict(value: Any) -> bool:
+    # Not hasattr(value, ...): the dicts that people keep settings in answer to any name, or raise.
+    if isinstance(value, types.SimpleNamespace):
+        return all(name in vars(value) for name in _PROTOCOL)
+    return _defines_state_dict(value.__class__)
+
+
+def _is_state(value: Any) -> bool:
+    return _kind(value.__class__) not in (*_CONTAINERS, Kind.OTHER) or _has_state_dict(value)
 
 
 def _may_hold_state(value: Any) -> bool:
     kind = _kind(value.__class__)
     if kind in _CONTAINERS:
-        items = value.values() if kind is _Kind.MAPPING else value
+        items = value.values() if kind is Kind.MAPPING else value
         if not _PLAIN.issuperset(map(type, items)):
             return True
     return _is_state(value)
 
 
-def _are_slots(values: list[Any]) -> bool:
-    return all(value is None or isinstance(value, keras.Variable) for value in values)
+def _as_held(key: str, value: Any) -> python.Held | None:
+    """The adapter for a listed value, if that is data and no live part or list of parts."""
+    if isinstance(value, python.Entry):
+        return value
+    if _is_state(value):
+        return None
+    if isinstance(value, np.ndarray) and not value.flags.writeable:
+        _refuse(key, value, "It is read-only, so it could not be put back. List a copy.")
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        _refuse(key, value, "It holds Python objects, and nothing is pickled.")
+    if isinstance(value, _COLLECTIONS):
+        is_data = not any(_is_state(leaf) for _, leaf in _leaves(key, value))
+    else:
+        is_data = is_array(value) or containers.is_record(value)
+    return python.Held(value) if is_data else None
 
 
-_HOW_TO_SAVE = (
-    "Put its value in a tf.Variable, or in an object with state_dict and load_state_dict."
-)
+def _adapter_of_global_generator(value: Any) -> Any:
+    if python.is_global_generator(value):
+        return python
+    is_torch = isinstance(value, types.ModuleType) and value.__name__ == "torch.random"
+    return adapter("torch") if is_torch else None
+
+
+def _is_pytree(value: Any) -> bool:
+    """Whether it is JAX's arrays, in containers that the program replaces at each step."""
+    if not sys.modules.get("jax") or _is_state(value):
+        return False
+    jax, found = adapter("jax"), False
+    if isinstance(value, _COLLECTIONS) or containers.is_record(value):
+        return containers.is_record(value) and jax.leaves(value) is not None
+    for _, leaf in _leaves("", value):
+        if _is_state(leaf):
+            return False
+        found = found or jax.is_tensor(leaf) or jax.leaves(leaf) is not None
+    return found
+
+
+def _leaves(key: str, value: Any, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """What lies in nested containers. Of a long one, only the first item is looked at."""
+    seen = set() if seen is None else seen
+    if type(value) in _PLAIN or id(value) in seen:
+        return
+    if _is_state(value) or not (found := containers.split(value)):
+        yield key, value
+        return
+    seen.add(id(value))
+    contents = found[1]
+    for name, item in contents.items() if isinstance(contents, Mapping) else enumerate(contents):
+        if type(item) not in _PLAIN:
+            yield from _leaves(keys.join(key, name), item, seen)
+        if len(contents) > encoding.LONG and not _is_state(item):
+            break
+
+
+def _attributes(key: str, owner: Any) -> list[tuple[str, Any]]:
+    """The attributes that may hold state. `_kernel` is called `kernel` unless that is taken."""
+    attributes = adapter("keras").attributes(owner)
+    names = [n for n, v in attributes.items() if type(v) not in _PLAIN and _may_hold_state(v)]
+    return [
+        (keys.join(key, name if name[1:] in names else name.removeprefix("_")), attributes[name])
+        for name in sorted(names)
+    ]
 
 
 def _refuse(key: str, value: Any, remedy: str) -> NoReturn:

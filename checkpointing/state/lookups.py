@@ -79,6 +79,6 @@ def _export(table: Any, inverted: bool) -> dict[str, np.ndarray]:
 
 def _another(what: str) -> ValueError:
     return ValueError(
-        f"the layer has another {what} than the saved one. Restore before adapting it, or "
-        "leave it out with warm_start(..., skip=[...])."
+        f"the layer has another {what} than the saved one. In Python, restore before adapting "
+        "it, or leave it out with warm_start(..., skip=[...])."
     )

@@ -1,98 +1,94 @@
 """Puts one checkpoint into a live state: all of it, or nothing."""
 
 import contextlib
-import copy
+import sys
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import keras
-import tensorflow as tf
+import numpy as np
 
-from checkpointing import private
-from checkpointing.checkpoint import Checkpoint
-from checkpointing.errors import MismatchError, describe
-from checkpointing.format import bundle, keys, values
+from checkpointing.errors import MismatchError, describe, mismatch
+from checkpointing.format import keys
+from checkpointing.format.dtypes import Spec
+from checkpointing.format.manifest import Manifest
+from checkpointing.state.frameworks import adapter
 from checkpointing.state.inventory import Inventory, State
-from checkpointing.state.snapshot import assign
-
-_LINES_SHOWN = 30
+from checkpointing.state.snapshot import capture, in_order, load
 
 
 class Restoration:
-    """A checkpoint that has been read and verified, and found to fit `state`.
+    """A checkpoint that was found to fit `state`.
 
-    Making one raises DamagedError or MismatchError, and changes no value. `apply` does that.
+    Making one raises MismatchError, and changes no value. `apply` does that.
     """
 
     def __init__(
         self,
         state: State,
-        checkpoint: Checkpoint,
+        manifest: Manifest,
+        specs: Mapping[str, Spec],
         *,
-        only: list[str] | None,
-        skip: list[str],
+        selection: keys.Selection,
         with_writers: bool,
+        where: str,
     ) -> None:
-        assert checkpoint.manifest
-        self._manifest, self._specs = checkpoint.manifest, checkpoint.specs
-        self._only, self._skip, self._with_logs = only, skip, with_writers
-        self._where, self._tensors = str(checkpoint), checkpoint.load()
+        self._manifest, self._specs, self._where = manifest, specs, where
+        self._selection, self._with_writers = selection, with_writers
         self._live = Inventory(state)
         if unbuilt := self._buildable_optimizers():
             self._check(ignore=list(unbuilt))
             for key, variables in unbuilt.items():
-                private.build_optimizer(self._live.parts[key], variables)
+                adapter("keras").build_optimizer(self._live.parts[key], variables)
             self._live = Inventory(state)
         self._check(ignore=[])
 
-    def apply(self) -> None:
+    def apply(self, tensors: Mapping[str, np.ndarray]) -> None:
         documents = {key: self._manifest.objects[saved] for key, saved in self._objects().items()}
-        put(self._live, self._variables(), documents, self._tensors)
-
-    def _select(self, found: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
-        if self._skip:
-            found = [key for key in found if not keys.under(key, self._skip)]
-        if self._only is None:
-            return list(found)
-        roots = keys.reachable(self._only, aliases)
-        return [key for key in found if keys.under(key, roots)]
+        put(self._live, self._variables(), documents, tensors)
 
     def _pair(self, live: Iterable[str]) -> dict[str, str]:
         """For each selected live key, the key under which the checkpoint would have it."""
-        chosen = self._select(live, self._live.aliases)
+        chosen = self._selection.among(live, self._live.aliases)
         return {key: keys.resolve(key, self._manifest.aliases) for key in chosen}
 
     def _variables(self) -> dict[str, str]:
         return self._pair(self._live.variables)
 
     def _objects(self) -> dict[str, str]:
-        logs = self._live.writers
-        others = [key for key in self._live.objects if key not in logs]
-        return self._pair(others + sorted(logs) * self._with_logs)
+        live = self._live
+        paired = self._pair(k for k in live.objects if self._with_writers or k not in live.writers)
+        return {
+            key: saved
+            for key, saved in paired.items()
+            # Format 1 stored nothing of an empty collection.
+            if saved in self._manifest.objects or not _is_empty_collection(live.parts[key])
+        }
 
     def _buildable_optimizers(self) -> dict[str, list[Any]]:
         """Optimizers that were built when saved and are not now, with the variables they had."""
-        found = {}
-        for key, saved in self._pair(self._live.unbuilt()).items():
-            if isinstance(self._live.parts[key], keras.Optimizer):
+        found, live = {}, self._live
+        optimizers = (key for key, role in live.roles.items() if role == "optimizer")
+        for key, saved in self._pair(k for k in optimizers if k not in live.objects).items():
+            if not live.parts[key].built:
                 owners = self._manifest.optimizers.get(saved, [])
-                live = [keys.resolve(owner or "", self._live.aliases) for owner in owners]
-                if live and all(owner in self._live.variables for owner in live):
-                    found[key] = [self._live.parts[owner] for owner in live]
+                owners = [keys.resolve(owner or "", live.aliases) for owner in owners]
+                if owners and all(owner in live.variables for owner in owners):
+                    found[key] = [live.parts[str(owner)] for owner in owners]
         return found
 
     def _check(self, ignore: list[str]) -> None:
-        manifest, live = self._manifest, self._live
+        manifest, live, selection = self._manifest, self._live, self._selection
         variables, objects = self._variables(), self._objects()
-        saved_objects = [k for k in manifest.objects if self._with_logs or k not in manifest.logs]
-        unexpected = {
-            *self._select(filter(is_variable, self._specs), manifest.aliases),
-        }.difference(variables.values())
-        unexpected |= set(self._select(saved_objects, manifest.aliases)) - set(objects.values())
+        saved_objects = [
+            k for k in manifest.objects if self._with_writers or k not in manifest.logs
+        ]
+        unexpected = {*filter(keys.is_variable, self._specs)}.difference(variables.values())
+        unexpected |= set(saved_objects).difference(objects.values())
 
         problems = [
             (key, f"saved from a {manifest.classes[key]}, now a {name}")
-            for key in self._select(live.classes, live.aliases)
+            for key in selection.among(live.classes, live.aliases)
             if manifest.classes.get(key, name := live.classes[key]) != name
         ]
         takers: dict[str, str] = {}
@@ -101,40 +97,44 @@ class Restoration:
                 problems.append((key, "missing from the checkpoint"))
             elif takers.setdefault(saved, key) != key:
                 problems.append((key, f"was shared with {takers[saved]}, and no longer is"))
-            elif problem := misfit(self._specs[saved], live.variables[key]):
+            elif problem := adapter("tensorflow").misfit(self._specs[saved], live.variables[key]):
                 problems.append((key, problem))
         problems += [
             (key, "missing from the checkpoint")
             for key, saved in objects.items()
             if saved not in manifest.objects
         ]
-        extra = sorted(key for key in unexpected if not keys.under(key, ignore))
+        extra = selection.among(sorted(unexpected), manifest.aliases)
+        extra = [key for key in extra if not keys.under(key, ignore)]
         problems += [(key, "unexpected, saved but not in this state") for key in extra]
         problems += [
             (prefix, "named in `only`, but no part of this state")
-            for prefix in self._only or ()
+            for prefix in selection.only or ()
             if keys.resolve(prefix, live.aliases) not in live.parts
             and not any(keys.under(key, [prefix]) for key in live.parts)
         ]
         if problems:
-            remedy = "Use another folder, or warm_start(..., skip=[...]) to load the rest."
-            raise mismatch(self._where, problems, how_to_build(live, extra) or remedy)
+            how = "warm_start(..., skip=[...]) loads the rest"
+            if len(extra) == len(problems):
+                how = "restore(only=[...]) loads the parts that you name"
+            remedy = how_to_build(live, extra) or f"Use another folder. In Python, {how}."
+            raise mismatch(self._where, problems, remedy)
 
 
 def put(
     live: Inventory,
     variables: Mapping[str, str],
     documents: Mapping[str, Any],
-    tensors: Mapping[str, tf.Tensor],
+    tensors: Mapping[str, np.ndarray],
 ) -> None:
     """Gives objects their `documents`, and `variables` the tensors that they map to."""
     # Objects go first, since only they can still refuse.
     with contextlib.ExitStack() as undo:
-        for key, document in documents.items():
-            item = live.objects[key]
-            undo.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
+        for key in in_order(live, documents):
+            arrays: dict[str, np.ndarray] = {}
+            undo.callback(load, live, key, capture(live, key, arrays), arrays)
             try:
-                item.load_state_dict(values.decode(document, tensors))
+                load(live, key, documents[key], tensors)
             except Exception as error:
                 raise MismatchError(
                     f"{key!r} refused its saved state, so nothing was restored: {describe(error)}",
@@ -145,46 +145,15 @@ def put(
         copies = [tensors[saved]]
         while (name := f"{saved}{keys.REPLICA}{len(copies)}") in tensors:
             copies.append(tensors[name])
-        assign(live.variables[key], copies)
-    for key, part in live.parts.items():
-        # This layer computes with copies of its variables.
-        if isinstance(part, keras.layers.Normalization) and f"{key}/adapt_mean" in variables:
-            part.finalize_state()
-
-
-def mismatch(where: str, problems: list[tuple[str, str]], remedy: str) -> MismatchError:
-    lines = [f"{key}: {problem}" for key, problem in problems[:_LINES_SHOWN]]
-    if len(problems) > _LINES_SHOWN:
-        lines.append(f"and {len(problems) - _LINES_SHOWN} more")
-    listing = "".join(f"  {line}\n" for line in lines)
-    return MismatchError(
-        f"{where} does not fit this state; nothing was restored.\n{listing}{remedy}",
-        dict(problems),
-    )
-
-
-def misfit(spec: bundle.Spec, variable: tf.Variable) -> str | None:
-    """Why a stored tensor cannot be the value of `variable`, if it cannot."""
-    if variable.shape != spec.shape and not variable.shape.is_compatible_with(spec.shape):
-        return f"saved {spec.shape}, now {variable.shape}"
-    if spec.dtype != variable.dtype:
-        return f"saved as {spec.dtype.name}, now {variable.dtype.name}"
-    return None
+        adapter("tensorflow").assign(live.variables[key], copies)
+    if variables:
+        adapter("keras").refresh(live.parts, variables)
 
 
 def how_to_build(live: Inventory, homeless: Iterable[str]) -> str | None:
-    """The remedy, if some of these saved keys belong to a part that is not built yet."""
-    homeless = list(homeless)
-    for key in live.unbuilt():
-        if any(keys.under(saved, [key]) for saved in homeless):
-            is_optimizer = isinstance(live.parts[key], keras.Optimizer)
-            how = "build(model.trainable_variables)" if is_optimizer else "build(input_shape)"
-            if not is_optimizer:
-                how += ", or call it on one batch,"
-            return f"{key!r} is not built yet. Call its {how} before restoring."
-    return None
+    """The remedy, if some of these saved keys belong to a Keras object that is not built yet."""
+    return adapter("keras").how_to_build(live.parts, homeless) if sys.modules.get("keras") else None
 
 
-def is_variable(key: str) -> bool:
-    """False for further replicas' copies, and for the arrays of objects."""
-    return keys.owner(key) == key
+def _is_empty_collection(value: Any) -> bool:
+    return isinstance(value, deque | defaultdict | Counter) and not value

@@ -1,102 +1,134 @@
-"""Reads the values of a live state, and writes them back."""
+"""Takes the values of a live state into memory, and puts them back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from checkpointing.format import keys, values
-from checkpointing.state.inventory import Inventory, State, unwrap
-
-
-def find_variables(state: State) -> dict[str, tf.Variable]:
-    """Every tf.Variable that a save would store, by key."""
-    return Inventory(state).variables
-
-
-def components(variable: Any) -> tuple[tf.Variable, ...]:
-    """A variable's copy on each local replica; just itself if it is not replicated."""
-    variable = unwrap(variable)
-    if isinstance(variable, tf.distribute.DistributedValues):
-        return tuple(variable.distribute_strategy.experimental_local_results(variable))
-    return (variable,)
-
-
-# The raw ops go around a strategy's aggregation, and cost a fraction of the methods.
-
-
-def read(variable: tf.Variable) -> list[tf.Tensor]:
-    """Each component's value. It shares the variable's memory until that is next updated."""
-    return [
-        tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
-        for copy in components(variable)
-    ]
-
-
-def assign(variable: tf.Variable, saved: Sequence[tf.Tensor]) -> None:
-    """Sets each component from `saved`, which may come from another number of replicas."""
-    copies = components(variable)
-    if len(saved) != len(copies):
-        if is_summed(variable):
-            saved = [tf.add_n(saved)] + [tf.zeros_like(saved[0])] * (len(copies) - 1)
-        else:
-            saved = [saved[0]] * len(copies)
-    for copy, value in zip(copies, saved, strict=True):
-        tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
-
-
-def is_summed(variable: tf.Variable) -> bool:
-    """Whether the variable's value is the sum of its components, as a metric's is."""
-    return (
-        variable.aggregation == tf.VariableAggregation.SUM
-        and variable.synchronization == tf.VariableSynchronization.ON_READ
-    )
+from checkpointing.format import keys
+from checkpointing.format.decoding import Decoder
+from checkpointing.format.encoding import Encoder
+from checkpointing.state import frameworks
+from checkpointing.state.frameworks import adapter
+from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.python import Held
 
 
 class Snapshot:
-    """The values of a state at one moment, in memory. Variables are copied only once they change.
+    """The values of a state at one moment, in memory.
+
+    A TensorFlow variable is copied only when it is next updated, unless it was ever read or
+    updated sparsely. Everything else is copied at once.
+
+    Args:
+        state: A dict like that of a `CheckpointManager`.
+        only_random: Take only the positions of the random generators.
+        skip: Parts of the state, such as variables or generators, to neither read nor put back.
 
     Attributes:
-        inventory: what the state held.
-        documents: each object's `state_dict()`, as JSON.
+        inventory: What the state held.
+        documents: The state of each of its objects, as JSON.
+
+    Example:
+        >>> import numpy as np
+        >>> counts = np.zeros(2)
+        >>> before = Snapshot({"counts": counts})
+        >>> counts += 1
+        >>> before.restore()
+        >>> counts
+        array([0., 0.])
     """
 
-    def __init__(self, state: State, only_random: bool = False) -> None:
+    def __init__(
+        self, state: State, only_random: bool = False, *, skip: Iterable[object] = ()
+    ) -> None:
         self.inventory = found = Inventory(state)
+        wanted = found.random if only_random else found.parts.keys()
+        if skipped := set(map(id, skip)):
+            held = [*found.parts.items(), *found.variables.items()]
+            roots = [key for key, part in held if id(part) in skipped]
+            wanted = {key for key in wanted if not keys.under(key, roots)}
+        self.documents: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}
-        self.documents = {
-            key: values.encode(item.state_dict(), key + keys.ARRAYS, self._arrays)
-            for key, item in found.objects.items()
-            if not only_random or key in found.random
-        }
+        self._anchors: set[str] = set()
+        for key in found.objects:
+            if key in wanted:
+                self.documents[key] = capture(found, key, self._arrays, self._anchors)
         self._values = {
-            key: read(variable)
-            for key, variable in found.variables.items()
-            if not only_random or key in found.random
+            key: self._read(variable) for key, variable in found.variables.items() if key in wanted
         }
 
-    def restore(self, *, writers: bool = True, logs: bool = True) -> None:
-        """Puts the values back. What the state has gained since is left alone."""
-        for key, document in self.documents.items():
-            if (writers and logs) or key not in self.inventory.writers:
-                self.inventory.objects[key].load_state_dict(values.decode(document, self._arrays))
-        for key, saved in self._values.items():
-            assign(self.inventory.variables[key], saved)
+    def restore(self, *, writers: bool = True) -> None:
+        """Puts the values back. What the state has gained since is left alone.
 
-    def tensors(self) -> dict[str, tf.Tensor]:
-        """What to store, by key. Replicas that agree are stored once."""
-        with tf.device("CPU:0"):
-            tensors = {key: tf.constant(array) for key, array in self._arrays.items()}
-        for key, (first, *others) in self._values.items():
-            tensors[key] = first
-            if others and (is_summed(self.inventory.variables[key]) or _differ(first, others)):
-                for replica, value in enumerate(others, start=1):
-                    tensors[f"{key}{keys.REPLICA}{replica}"] = value
+        Args:
+            writers: Take the writers back too.
+        """
+        found = self.inventory
+        for key in in_order(found, self.documents):
+            if writers or key not in found.writers:
+                load(found, key, self.documents[key], self._arrays)
+        for key, saved in self._values.items():
+            adapter("tensorflow").assign(found.variables[key], saved)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """What a checkpoint would store, by key. Do not change these arrays."""
+        tensors = dict(self._arrays)
+        for key, values in self._values.items():
+            tensors |= adapter("tensorflow").stored(key, self.inventory.variables[key], values)
+        return tensors
+
+    def _read(self, variable: Any) -> list[Any]:
+        return adapter("tensorflow").read(variable)
+
+
+class HostSnapshot(Snapshot):
+    """A snapshot that holds no memory of an accelerator: it fetches one variable at a time."""
+
+    def _read(self, variable: Any) -> list[Any]:
+        return [adapter("tensorflow").to_host(value) for value in super()._read(variable)]
+
+    @property
+    def anchors(self) -> set[str]:
+        """The keys of what can be restored only if the program has made it by then."""
+        return self._anchors
+
+    def hand_over(self) -> dict[str, np.ndarray]:
+        """Like `tensors`, but it lets go of them, so that each can be freed once it is written."""
+        tensors = self.tensors()
+        self._arrays, self._values = {}, {}
         return tensors
 
 
-def _differ(first: tf.Tensor, others: Sequence[tf.Tensor]) -> bool:
-    # Bytes, because NaN differs from itself and -0.0 equals 0.0.
-    reference = np.asarray(first).tobytes()
-    return any(np.asarray(other).tobytes() != reference for other in others)
+def capture(
+    found: Inventory, key: str, arrays: dict[str, np.ndarray], anchors: set[str] | None = None
+) -> Any:
+    """Returns the state of one object as JSON, and puts copies of its arrays into `arrays`."""
+    item = found.objects[key]
+    is_held = isinstance(item, Held)
+    encoder = Encoder(arrays, _libraries(is_held), is_held, found.nested if is_held else ())
+    document = encoder.encode(item.state_dict(), key + keys.ARRAYS)
+    if anchors is not None:
+        anchors.update(encoder.anchors, [key] * is_held)
+    return document
+
+
+def load(found: Inventory, key: str, document: Any, arrays: Mapping[str, np.ndarray]) -> None:
+    """Gives one object the state that `capture` returned."""
+    item = found.objects[key]
+    is_held = isinstance(item, Held)
+    # PyTorch's modules and optimizers move what they are given. A second copy might not fit.
+    on_host = not is_held and key in found.roles
+    like = None if key in found.writers or key in found.random else item.state_dict()
+    decoder = Decoder(arrays, _libraries(is_held), is_held, on_host)
+    item.load_state_dict(decoder.decode(document, like))
+
+
+def in_order(found: Inventory, objects: Iterable[str]) -> list[str]:
+    """Generators follow the objects that might draw from them as they load, and writers all."""
+    return sorted(objects, key=lambda key: (key in found.writers, key in found.random))
+
+
+def _libraries(is_held: bool) -> list[Any]:
+    """In a `state_dict`, TensorFlow's tensors come back as NumPy arrays."""
+    return [found for found in frameworks.in_use() if is_held or found.NAME != "tensorflow"]

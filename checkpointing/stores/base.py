@@ -3,11 +3,19 @@
 import abc
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from checkpointing.format.manifest import BUNDLE
+from checkpointing.stores.locks import Claim
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 POINTER = "checkpoint"  # the file that tf.train.latest_checkpoint reads
 
@@ -29,8 +37,34 @@ def pointer(steps: Sequence[int]) -> bytes:
     return "".join(f'{name}: "{folder_name(step)}/{BUNDLE}"\n' for name, step in fields).encode()
 
 
+class Draft(NamedTuple):
+    """A checkpoint that is not committed yet.
+
+    Attributes:
+        folder: An empty local folder for its files.
+        share: `share(source, name)` adds a committed file of the store under `name`, without
+            writing its bytes. It returns False where that cannot be done.
+    """
+
+    folder: Path
+    share: Callable[[str, str], bool]
+
+
 class Store(abc.ABC):
-    """A folder of checkpoints. Its `str` is its path or URL. Failures are OSErrors."""
+    """A folder of checkpoints. Its `str` is its path or URL. Failures are OSErrors.
+
+    Attributes:
+        address: Its URL or real path, which is the same however it was spelled.
+    """
+
+    address: str
+    is_local: bool
+    _threads: int = 4
+    _claim: Claim | None = None
+
+    @abc.abstractmethod
+    def below(self, name: str) -> "Store":
+        """The store in one of this one's folders."""
 
     @abc.abstractmethod
     def names(self) -> list[str]:
@@ -45,11 +79,28 @@ class Store(abc.ABC):
         """A small file's contents."""
 
     @abc.abstractmethod
-    def fetch(self, folder: str, files: Iterable[str], version: str = "") -> Path:
-        """A local folder that holds these files of `folder`, until the next fetch.
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        """Fills `buffer` from a file. Where the file ends too soon, the rest is zero."""
 
-        The last one may be used again if it had the same non-empty `version`.
-        """
+    @abc.abstractmethod
+    def fetch(self, name: str, target: Path) -> None:
+        """Makes a file readable at the local path `target`."""
+
+    @abc.abstractmethod
+    def size(self, name: str) -> int:
+        """A file's size in bytes."""
+
+    @abc.abstractmethod
+    def stamp(self, name: str) -> Hashable:
+        """Changes when the file is written to. Names of one and the same file share it."""
+
+    def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Maps `work` over `items`, with as many at once as suits this store."""
+        items = list(items)
+        if len(items) < 2:
+            return list(map(work, items))
+        with ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(work, items))
 
     # Only the owner calls the rest.
 
@@ -62,8 +113,8 @@ class Store(abc.ABC):
         """Lets another saver in."""
 
     @abc.abstractmethod
-    def committing(self, step: int) -> AbstractContextManager[Path]:
-        """Lends an empty local folder. Its files become checkpoint `step`, all of them or none."""
+    def committing(self, step: int) -> AbstractContextManager[Draft]:
+        """Lends a draft, whose files become checkpoint `step`, all of them or none."""
 
     @abc.abstractmethod
     def delete(self, step: int) -> None:
@@ -76,6 +127,22 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def write(self, name: str, data: bytes, *, durable: bool) -> None:
         """Replaces a small file in one step."""
+
+    def publish(self, name: str, data: bytes) -> None:
+        """Writes a file of the user's, and makes the folder if need be. It needs no lock."""
+        self._make_folder("")
+        self.write(name, data, durable=True)
+
+    @abc.abstractmethod
+    def _make_folder(self, name: str) -> None: ...
+
+    def is_owner(self) -> bool:
+        """False once another job has taken the store over."""
+        return self._claim is None or self._claim.holds()
+
+    def _check_owner(self) -> None:
+        if self._claim:
+            self._claim.check()
 
     def point_at(self, steps: Sequence[int]) -> None:
         """Rewrites the `checkpoint` file."""

@@ -1,14 +1,9 @@
-"""Makes local files durable, and locks local folders."""
+"""Makes local files durable."""
 
 import contextlib
+import fcntl
 import os
-import socket
-import time
 from pathlib import Path
-
-import filelock
-
-from checkpointing.errors import LockedError
 
 
 def sync(path: Path) -> None:
@@ -16,6 +11,10 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        # On macOS, fsync leaves the data in the drive's cache. Network volumes refuse this.
+        if hasattr(fcntl, "F_FULLFSYNC"):
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
@@ -26,31 +25,3 @@ def make_folder(path: Path) -> None:
     path.mkdir(parents=True, exist_ok=True)
     for folder in missing:
         sync(folder.parent)
-
-
-def this_process() -> str:
-    """Words by which a person can find this process."""
-    return f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%F %T')}"
-
-
-class Lock:
-    """An exclusive lock on a folder, which dies with its process."""
-
-    def __init__(self, folder: Path, guarded: str) -> None:
-        self._lock = filelock.FileLock(folder / ".lock", thread_local=False)
-        owner = folder / ".owner"
-        try:
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            who = owner.read_text(errors="replace") if owner.exists() else ""
-            raise LockedError(
-                f"{guarded} is in use by {who or 'another process'}. Close that manager or stop "
-                "that process, use another folder, or pass read_only=True."
-            ) from None
-        # A full disk should not keep anyone from restoring.
-        with contextlib.suppress(OSError):
-            owner.unlink(missing_ok=True)
-            owner.write_text(this_process())
-
-    def release(self) -> None:
-        self._lock.release()

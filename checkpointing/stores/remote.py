@@ -1,44 +1,48 @@
-"""Checkpoints behind an fsspec URL. Uploading the manifest, last of all, commits one.
-
-An object store has no lock that dies with its process, and a job that was killed must be able to
-resume elsewhere at once. So the newest job wins: it writes its name into `.owner`, and every job
-reads that before it changes anything. On one machine, a local lock refuses the second job instead.
-"""
+"""Checkpoints behind an fsspec URL. Uploading the manifest, last of all, commits one."""
 
 import contextlib
-import hashlib
+import copy
 import os
 import tempfile
+import threading
 import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from checkpointing.errors import LockedError
 from checkpointing.format import manifest
-from checkpointing.stores import disk
-from checkpointing.stores.base import POINTER, Store, folder_name, step_of
+from checkpointing.stores.base import POINTER, Draft, Store, folder_name, step_of
+from checkpointing.stores.locks import OWNER, Claim
 
 # A failed request is repeated after each of these pauses, unless it has failed for this long.
 _PAUSES = (0.5, 1, 2, 4, 8)
 _PATIENCE_SECS = 60
-_TRANSFERS = 4
-_OWNER = ".owner"
+_REQUEST_BYTES = 32 << 20
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
 class RemoteStore(Store):
+    is_local = False
+    _threads = 8
+
     def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/")
+        self.address = url.rstrip("/")
         self._fs, root = _connect(url)
         self._root = root.rstrip("/")
-        self._downloads: tempfile.TemporaryDirectory[str] | None = None
-        self._version = ""
+        # The clients of object stores are asynchronous. Others, such as SFTP's, have one channel.
+        self._is_bucket = self._fs.async_impl
+        self._turn = contextlib.nullcontext() if self._is_bucket else threading.Lock()
+
+    def below(self, name: str) -> "RemoteStore":
+        inner = copy.copy(self)
+        inner.address, inner._root = f"{self}/{name}", self._path(name)
+        return inner
 
     def __str__(self) -> str:
-        return self._url
+        return self.address
 
     def names(self) -> list[str]:
         return list(self._list())
@@ -49,55 +53,67 @@ class RemoteStore(Store):
     def read(self, name: str) -> bytes:
         return self._retry(self._fs.cat_file, self._path(name))
 
-    def fetch(self, folder: str, files: Iterable[str], version: str = "") -> Path:
-        if self._downloads and version and version == self._version:
-            return Path(self._downloads.name)
-        self._drop_downloads()
-        self._downloads = tempfile.TemporaryDirectory(prefix="stepkeeper-")
-        local = Path(self._downloads.name)
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        for start in range(0, len(buffer), _REQUEST_BYTES):
+            piece, at = buffer[start : start + _REQUEST_BYTES], offset + start
+            data = self._retry(self._fs.cat_file, self._path(name), start=at, end=at + len(piece))
+            piece[: len(data)], piece[len(data) :] = np.frombuffer(data, np.uint8), 0
 
-        def download(name: str) -> None:
-            self._retry(self._fs.get_file, self._path(folder, name), str(local / name))
+    def fetch(self, name: str, target: Path) -> None:
+        self._retry(self._fs.get_file, self._path(name), str(target))
 
-        _in_parallel(download, files)
-        self._version = version
-        return local
+    def size(self, name: str) -> int:
+        return self._retry(self._fs.size, self._path(name))
+
+    def stamp(self, name: str) -> Hashable:
+        return name, self._retry(self._fs.ukey, self._path(name))
 
     def acquire(self) -> None:
-        digest = hashlib.sha256(f"{os.getuid()} {self}".encode()).hexdigest()[:16]
-        folder = Path(tempfile.gettempdir(), f"stepkeeper-lock-{digest}")
-        folder.mkdir(exist_ok=True)
-        self._lock = disk.Lock(folder, str(self))
-        self._owner = f"{disk.this_process()}\n{uuid.uuid4()}\n".encode()
+        self._claim = claim = Claim(self.address, lambda: self.read(OWNER))
         try:
             self._make_folder("")
-            self._retry(self._fs.pipe_file, self._path(_OWNER), self._owner)
+            with contextlib.suppress(FileNotFoundError):
+                self.read(OWNER)  # unlike a look at its version, this says why access is denied
+            if not self._swap(OWNER, claim.token, self._version(OWNER)):
+                claim.check()
             listing = self._list()
             for step in {step_of(name) for name in listing} - set(self._committed(listing)):
                 if step is not None:
                     self._remove(step, filter(manifest.is_ours, listing[folder_name(step)]))
+            self._abort_uploads()
         except BaseException:
             self.release()
             raise
 
     def release(self) -> None:
-        self._drop_downloads()
-        self._lock.release()
+        assert self._claim
+        self._claim.release()
 
     @contextlib.contextmanager
-    def committing(self, step: int) -> Iterator[Path]:
-        self._drop_downloads()
+    def committing(self, step: int) -> Iterator[Draft]:
         folder = folder_name(step)
+
+        def share(source: str, name: str) -> bool:
+            self._check_owner()
+            with contextlib.suppress(Exception), self._turn:  # an upload is tried instead
+                self._fs.cp_file(self._path(source), self._path(folder, name))
+                return True
+            return False
+
+        def upload(name: str) -> None:
+            self._check_owner()
+            self._retry(self._fs.put_file, str(Path(local, name)), self._path(folder, name))
+
+        self._make_folder(folder)
         with tempfile.TemporaryDirectory(prefix="stepkeeper-") as local:
-            yield Path(local)
-
-            def upload(name: str) -> None:
-                self._check_owner()
-                self._retry(self._fs.put_file, str(Path(local, name)), self._path(folder, name))
-
-            self._make_folder(folder)
-            _in_parallel(upload, set(os.listdir(local)) - {manifest.NAME})
-            upload(manifest.NAME)
+            yield Draft(Path(local), share)
+            self.each(upload, set(os.listdir(local)) - {manifest.NAME})
+            self._check_owner()
+            data = Path(local, manifest.NAME).read_bytes()
+            if not self._swap(f"{folder}/{manifest.NAME}", data, None):
+                raise LockedError(
+                    f"Another job has saved step {step} in {self}. Give each its own folder."
+                )
 
     def delete(self, step: int) -> None:
         self._check_owner()
@@ -108,8 +124,9 @@ class RemoteStore(Store):
         folder = folder_name(step)
         files = list(filter(manifest.is_ours, self._list().get(folder, [])))
         self._make_folder(name)
-        for file in files:
-            self._retry(self._fs.cp_file, self._path(folder, file), self._path(name, file))
+        for file in sorted(files, key=lambda file: file == manifest.NAME):
+            keep = self._fs.cp_file if self._is_bucket else self._fs.mv  # SFTP cannot copy
+            self._retry(keep, self._path(folder, file), self._path(name, file))
         self._remove(step, files)
 
     def write(self, name: str, data: bytes, *, durable: bool) -> None:
@@ -144,30 +161,53 @@ class RemoteStore(Store):
             with contextlib.suppress(FileNotFoundError):
                 self._retry(self._fs.rm_file, self._path(folder_name(step), name))
 
+        if not self._is_bucket:
+            with contextlib.suppress(OSError), self._turn:  # others may have put files there
+                self._fs.rmdir(self._path(folder_name(step)))
+
     def _make_folder(self, name: str) -> None:
-        # Object stores, fsspec's asynchronous ones, have no folders and would make a bucket.
-        if not self._fs.async_impl:
-            self._retry(lambda: self._fs.makedirs(self._path(name), exist_ok=True))
+        if not self._is_bucket:  # which has no folders, and would make a bucket
+            self._retry(self._fs.makedirs, self._path(name), exist_ok=True)
 
-    def _check_owner(self) -> None:
-        owner = self.read(_OWNER)
-        if owner != self._owner:
-            who = owner.decode(errors="replace").partition("\n")[0]
-            raise LockedError(
-                f"{self} was taken over by {who}, so this job may no longer save there. "
-                "Give each job a prefix of its own."
-            )
+    def _version(self, name: str) -> str | None:
+        """A file's ETag, which is empty where the store has none. None if there is no file."""
+        try:
+            return self._retry(self._fs.info, self._path(name)).get("ETag", "")
+        except FileNotFoundError:
+            return None
 
-    def _drop_downloads(self) -> None:
-        if self._downloads:
-            self._downloads.cleanup()
-        self._downloads, self._version = None, ""
+    def _swap(self, name: str, data: bytes, version: str | None) -> bool:
+        """Writes a small file, unless another job has changed it since it had `version`.
 
-    def _retry(self, request: Callable[..., Any], *args: Any) -> Any:
+        A store that has no conditional writes gets a plain one.
+        """
+        if self._is_bucket and version != "":
+            condition = {"mode": "create"} if version is None else {"IfMatch": version}
+            with contextlib.suppress(Exception):  # clients tell a lost race in many ways
+                self._fs.pipe_file(self._path(name), data, **condition)
+                return True
+            if self._version(name) != version:
+                return self.read(name) == data  # only the answer may have been lost
+        self._retry(self._fs.pipe_file, self._path(name), data)
+        return True
+
+    def _abort_uploads(self) -> None:
+        """Frees the parts of multipart uploads that a kill left. S3 bills them, but hides them."""
+        if hasattr(self._fs, "call_s3"):
+            bucket, _, prefix = self._path("step-").partition("/")
+            with contextlib.suppress(Exception):  # it takes rights that saving does not need
+                found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+                for upload in found.get("Uploads", []):
+                    step, _, name = upload["Key"].removeprefix(prefix).partition("/")
+                    if step.isdecimal() and manifest.is_ours(name):
+                        self._fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+    def _retry(self, request: Callable[..., Any], *args: Any, **options: Any) -> Any:
         pauses, deadline = iter(_PAUSES), None
         while True:
             try:
-                return request(*args)
+                with self._turn:
+                    return request(*args, **options)
             except (FileNotFoundError, PermissionError):
                 raise
             except Exception as error:  # each client has errors of its own
@@ -178,18 +218,17 @@ class RemoteStore(Store):
                 time.sleep(pause)
 
 
-def _in_parallel(transfer: Callable[[str], None], names: Iterable[str]) -> None:
-    with ThreadPoolExecutor(_TRANSFERS) as pool:
-        list(pool.map(transfer, names))
-
-
 def _connect(url: str) -> tuple[Any, str]:
     protocol = url.partition("://")[0]
     try:
         import fsspec
 
         # Other processes change the store, so no listing may come from a cache.
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+        if fsspec.get_filesystem_class(protocol.partition("::")[0]).async_impl:
+            return fsspec.core.url_to_fs(url, use_listings_cache=False)
+        fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+        fs.dircache.use_listings_cache = False  # SFTP would take it for a setting of SSH
+        return fs, root
     except ImportError as error:
         extra = _EXTRAS.get(protocol)
         remedy = f"install Stepkeeper's `{extra}` extra" if extra else f"install fsspec ({error})"

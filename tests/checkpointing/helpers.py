@@ -7,8 +7,12 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import CheckpointManager, Keep
+from checkpointing import CheckpointManager, Inventory, Keep
 from tests.support.jobs import processes
+
+
+def find_variables(state):
+    return Inventory(state).variables
 
 
 def in_child(function, *args):

@@ -112,9 +112,9 @@ def test_pruning_spares_a_checkpoint_whose_manifest_is_unreadable(folder):
 def test_a_newer_format_is_refused_and_not_set_aside(folder, monkeypatch, same_layout):
     path = folder / "step-2" / "manifest.json"
     with monkeypatch.context() as patch:
-        patch.setattr("checkpointing.format.manifest.FORMAT", 2)
-        path.write_bytes(Manifest(2).to_bytes() if same_layout else b'{"format": 2}')
-    with pytest.raises(CheckpointError, match=r"has format 2.*Upgrade"):
+        patch.setattr("checkpointing.format.manifest.FORMAT", 99)
+        path.write_bytes(Manifest(2).to_bytes() if same_layout else b'{"format": 99}')
+    with pytest.raises(CheckpointError, match=r"has format 99.*Upgrade"):
         restored(folder)
     assert path.exists()
 
@@ -127,6 +127,15 @@ def test_a_manifest_that_points_outside_its_folder_is_refused(folder, name):
     path.write_bytes(manifest.to_bytes())
     with pytest.raises(CheckpointError, match="outside the checkpoint"):
         restored(folder)
+
+
+def test_a_manifest_may_lack_a_later_field_or_have_one_more(folder):
+    path = folder / "step-2" / "manifest.json"
+    manifest = Manifest.parse(path.read_bytes(), "")
+    del manifest.roles
+    manifest.from_the_future = 1
+    path.write_bytes(manifest.to_bytes())
+    assert restored(folder) == 2
 
 
 def test_a_renamed_checkpoint_is_not_taken_for_another_step(folder):

@@ -4,11 +4,13 @@ import os
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 
-from checkpointing.state.snapshot import Snapshot, components, find_variables
-from tests.checkpointing.helpers import in_child, load, save
+from checkpointing import Snapshot
+from checkpointing.state.tensorflow import components
+from tests.checkpointing.helpers import find_variables, in_child, load, save
 from tests.support.jobs import run_isolated
 
 
@@ -122,6 +124,7 @@ def check_parameter_server(folder):
     os._exit(0)  # the servers cannot be stopped
 
 
+@pytest.mark.slow
 def test_variables_on_a_parameter_server_round_trip(tmp_path):
     run_isolated(check_parameter_server, tmp_path)
     assert load(tmp_path, make(tf.distribute.get_strategy())) == 0

@@ -14,15 +14,13 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from checkpointing import CheckpointError, CheckpointManager, Keep, watch
+from checkpointing import Checkpoint, CheckpointError, CheckpointManager, Keep, watch
 from checkpointing.format import bundle
 from tests.checkpointing.helpers import Counter, processes, restored, run, save_steps
 
 OPERATIONS = [
-    *((os, name) for name in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir")),
+    *((os, name) for name in ("mkdir", "fsync", "rename", "replace", "link", "unlink", "rmdir")),
     (io, "open"),
-    (tf.raw_ops, "SaveV2"),
-    (tf.raw_ops, "MergeV2Checkpoints"),
 ]
 
 
@@ -77,17 +75,21 @@ def test_a_failure_at_each_file_operation_is_raised_and_survived(tmp_path):
     steps = []
     for number in itertools.count():
         save_steps(folder := tmp_path / str(number), [1])
+        failed = []
         try:
-            save_second(folder, at(number, fail))
+            save_second(folder, at(number, lambda failed=failed: failed.append(True) or fail()))
         except CheckpointError as error:
             assert "injected" in str(error)  # noqa: PT017
             steps.append(assert_recovers(folder))
         else:
-            break
+            assert assert_recovers(folder) == 2  # it only looked for files to share
+            if not failed:
+                break
     assert len(steps) > 20
     assert (steps[0], steps[-1], steps) == (1, 2, sorted(steps))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_kill_at_each_file_operation_is_survived(tmp_path):
     steps = []
@@ -154,18 +156,20 @@ def test_a_failed_save_raises_once_at_the_next_call(tmp_path, monkeypatch, call)
 
 FULL_DISK = """
 import atexit, sys
-import pytest
+import numpy as np, pytest
 from checkpointing import CheckpointError, CheckpointManager
-from tests.checkpointing.helpers import Counter, restored, save_steps
 
-small = sys.argv[1]
-size = 1 << 18
-save_steps(small, [1], size=size)
-with pytest.raises(CheckpointError, match="step 2.*No space left"):
-    save_steps(small, [2], size=size)
-assert restored(small, size=size) == 1
+state = {"w": (w := np.ones(1 << 18, np.float32))}
+with CheckpointManager(sys.argv[1], state) as manager:
+    manager.save(1)
+    w[:] = 2
+    manager.save(2)
+    with pytest.raises(CheckpointError, match="step 2.*No space left"):
+        manager.wait()
+manager = CheckpointManager(sys.argv[1], state)
+assert manager.restore() == 1 == w.max()
 print("survived")
-CheckpointManager(small, Counter(size)).save(2)
+manager.save(2)
 atexit.register(print, "handlers ran")
 """
 
@@ -173,13 +177,11 @@ SLOW_EXIT = """
 import sys, time
 from checkpointing import CheckpointManager
 from checkpointing.format import bundle
-from tests.checkpointing.helpers import Counter
+import numpy as np
 
 write, bundle._SHARD_BYTES = bundle.write, 1
 bundle.write = lambda *args: time.sleep(0.5) or write(*args)
-state = Counter()
-state.set(1)
-CheckpointManager(sys.argv[1], state).save(1)
+CheckpointManager(sys.argv[1], {"a": np.ones(1), "b": np.ones(1)}).save(1)
 """
 
 
@@ -197,4 +199,5 @@ def test_a_full_disk_raises_spares_older_checkpoints_and_fails_the_exit(tmp_path
 def test_exit_waits_for_a_save_in_flight(tmp_path):
     result = run(sys.executable, "-c", SLOW_EXIT, tmp_path)
     assert result.returncode == 0, result.stderr
-    assert restored(tmp_path) == 1
+    found = Checkpoint.open(tmp_path)
+    assert (found.step, found.state_dict("a"), found.state_dict("b")) == (1, 1, 1)

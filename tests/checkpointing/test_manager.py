@@ -22,7 +22,6 @@ from hypothesis import strategies as st
 from checkpointing import CheckpointError, CheckpointManager, Keep, LockedError, watch
 from checkpointing.format import bundle
 from checkpointing.keep import expired
-from checkpointing.state.snapshot import Snapshot
 from tests.checkpointing.helpers import (
     Counter,
     Log,
@@ -74,17 +73,25 @@ def test_a_second_save_takes_no_snapshot_until_the_first_is_written(tmp_path, ga
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_snapshot_is_let_go_when_its_save_ends(tmp_path, monkeypatch, fails):
-    snapshots, tensors = [], Snapshot.tensors
+    copies, write = [], bundle.write
 
-    def spy(snapshot):
-        snapshots.append(weakref.ref(snapshot))
-        return {"unwritable": None} if fails else tensors(snapshot)
+    def spy(folder, blobs, *args):
+        copies.extend(
+            weakref.ref(blob.data.base) for blob in blobs.values() if blob.spec.dtype == "int64"
+        )
+        return write(None if fails else folder, blobs, *args)
 
-    monkeypatch.setattr(Snapshot, "tensors", spy)
-    with contextlib.suppress(CheckpointError), CheckpointManager(tmp_path, Counter()) as manager:
+    class Witness(Log):
+        def sync(self):
+            self.syncs = [copy() for copy in copies]
+
+    monkeypatch.setattr(bundle, "write", spy)
+    state = {**Counter(), "log": Witness()}
+    with contextlib.suppress(CheckpointError), CheckpointManager(tmp_path, state) as manager:
         manager.save(1)
-        steps, snapshot = manager.steps, snapshots[0]()
-    assert (steps, snapshot) == ([] if fails else [1], None)
+        steps, held = manager.steps, [copy() for copy in copies]
+    assert (steps, held) == ([] if fails else [1], [None])
+    assert fails or state["log"].syncs == [None]  # before the commit, and any upload
 
 
 def test_logs_are_synced_before_the_commit_and_their_failure_prevents_it(tmp_path):
@@ -184,19 +191,50 @@ def test_a_second_saver_is_told_the_owner_and_the_lock_dies_with_it(tmp_path):
 def test_a_manager_holds_its_lock_until_closed_or_forgotten(tmp_path):
     manager = CheckpointManager(tmp_path, {})
     with pytest.raises(LockedError, match=str(os.getpid())):
-        CheckpointManager(tmp_path, {})
+        in_child(restored, tmp_path)
     del manager
     gc.collect()
-    assert restored(tmp_path) is None
+    assert in_child(restored, tmp_path) is None
 
 
 def test_a_forgotten_manager_keeps_its_lock_while_it_saves(tmp_path, gate):
     CheckpointManager(tmp_path, {}).save(1)
     gc.collect()
     with pytest.raises(LockedError):
-        CheckpointManager(tmp_path, {})
+        in_child(restored, tmp_path)
     gate.set()
     assert next(watch(tmp_path, poll_secs=0.01, timeout=30)) == 1
+
+
+def test_a_cell_that_is_run_again_takes_over_from_the_manager_that_it_left_open(tmp_path, gate):
+    first = CheckpointManager(tmp_path, {})
+    first.save(1)
+    threading.Timer(0.05, gate.set).start()
+    with CheckpointManager(f"{tmp_path}/.", {}) as second:
+        assert second.restore() == 1
+        with pytest.raises(CheckpointError, match="a newer one has taken its place"):
+            first.save(2)
+        with pytest.raises(LockedError, match=str(os.getpid())):  # this one is in use
+            CheckpointManager(tmp_path, {})
+
+
+def test_a_reader_finds_the_checkpoints_of_a_run_and_a_saver_is_told_where_they_are(tmp_path):
+    reader = CheckpointManager(tmp_path, {}, read_only=True)
+    save_steps(tmp_path / "checkpoints", [1])
+    assert (reader.steps, list(watch(tmp_path, timeout=0))) == ([1], [1])
+    assert restored(tmp_path, read_only=True) == 1
+    with pytest.raises(CheckpointError, match=r"is a run's folder.*checkpoints"):
+        restored(tmp_path)
+
+
+def test_a_tilde_is_the_home_folder_unless_a_run_lies_under_a_literal_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    save_steps("~/new", [1])
+    assert (os.listdir(), restored(tmp_path / "home/new")) == (["home"], 1)
+    save_steps(tmp_path / "~/old", [2])
+    with pytest.warns(UserWarning, match="under a folder that is called '~'"):
+        assert restored("~/old") == 2
 
 
 def read_without_rights(folder):
@@ -235,7 +273,7 @@ def test_a_reader_moves_on_when_its_checkpoint_is_pruned_under_it(tmp_path, monk
         restored(tmp_path, 2, read_only=True)
 
 
-@pytest.mark.parametrize("name", ["run[1]", "r*", "run?", "a\\1", "é 日本", "~", "a:b", "\udcff"])
+@pytest.mark.parametrize("name", ["run[1]", "r*", "run?", "a\\1", "é 日本", "a~", "a:b", "\udcff"])
 def test_paths_are_literal_and_neighbours_untouched(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(bundle, "_SHARD_BYTES", 1)
@@ -247,19 +285,13 @@ def test_paths_are_literal_and_neighbours_untouched(tmp_path, monkeypatch, name)
     assert set(os.listdir()) == {"run1", name}
 
 
-def test_many_tensors_are_written_in_short_ops_that_give_way_to_training(tmp_path, monkeypatch):
-    save_op, seen, usual = tf.raw_ops.SaveV2, [], os.nice(0)
-
-    def observed(**arguments):
-        seen.append((len(arguments["tensors"]), os.nice(0)))
-        save_op(**arguments)
-
-    monkeypatch.setattr(tf.raw_ops, "SaveV2", observed)
-    monkeypatch.setattr(bundle, "_SHARD_TENSORS", 2)
+def test_a_large_state_is_written_in_shards_that_give_way_to_training(tmp_path, monkeypatch):
+    crc, seen, usual = bundle._crc, [], os.nice(0)
+    monkeypatch.setattr(bundle, "_crc", lambda data: seen.append(os.nice(0)) or crc(data))
+    monkeypatch.setattr(bundle, "_SHARD_BYTES", 1)
     save_steps(tmp_path, [1])
 
-    lowered = min(usual + 5, 19)
-    assert seen == [(2, lowered), (1, lowered)]
+    assert seen[-3:] == [min(usual + 5, 19)] * 3
     assert os.nice(0) == usual
     assert restored(tmp_path) == 1
 

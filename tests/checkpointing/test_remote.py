@@ -34,13 +34,19 @@ def listing(url):
 
 
 def before_upload(monkeypatch, action):
-    put_file = s3fs.S3FileSystem._put_file
+    put_file, pipe_file = s3fs.S3FileSystem._put_file, s3fs.S3FileSystem._pipe_file
 
     async def put(self, local, path, **options):
         action(path.rpartition("/")[2])
         return await put_file(self, local, path, **options)
 
+    async def pipe(self, path, data, **options):
+        if "/step-" in path:
+            action(path.rpartition("/")[2])
+        return await pipe_file(self, path, data, **options)
+
     monkeypatch.setattr(s3fs.S3FileSystem, "_put_file", put)
+    monkeypatch.setattr(s3fs.S3FileSystem, "_pipe_file", pipe)
     s3fs.S3FileSystem.clear_instance_cache()  # a client binds its methods when it is made
 
 
@@ -151,3 +157,44 @@ def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
         with pytest.raises(ImportError, match=f"`{extra}` extra"):
             CheckpointManager(f"{protocol}://bucket/run", {})
     assert not os.listdir()
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_of_two_jobs_that_start_at_once_only_one_gets_the_prefix(url, monkeypatch, is_new):
+    fs, root = client(url)
+    if not is_new:
+        save_steps(url, [1])
+    version = remote.RemoteStore._version
+
+    def overtaken(store, name):
+        monkeypatch.setattr(remote.RemoteStore, "_version", version)
+        found = version(store, name)
+        fs.pipe_file(f"{root}/.owner", b"a rival\n")
+        return found
+
+    monkeypatch.setattr(remote.RemoteStore, "_version", overtaken)
+    with pytest.raises(LockedError, match="taken over by a rival"):
+        CheckpointManager(url, {})
+    assert fs.cat_file(f"{root}/.owner") == b"a rival\n"
+
+
+def test_the_uploads_that_a_kill_left_are_aborted_and_no_others(url):
+    fs, root = client(url)
+    bucket, _, prefix = root.partition("/")
+    names = ["step-1/state.data-00000-of-00001", "step-1/notes", "video"]
+    for name in names:
+        fs.call_s3("create_multipart_upload", Bucket=bucket, Key=f"{prefix}/{name}")
+    assert restored(url) is None
+    left = {upload["Key"] for upload in fs.list_multipart_uploads(bucket)}
+    assert left == {f"{prefix}/{name}" for name in names[1:]}
+
+
+@pytest.mark.parametrize("keep", [Keep(last=None), Keep(last=2, every=2)])
+def test_a_restart_reads_no_manifest_that_cannot_be_pruned(tmp_path, monkeypatch, keep):
+    save_steps(url := f"memory://{tmp_path.name}", range(0, 20, 2), keep)
+    names, read = [], remote.RemoteStore.read
+    monkeypatch.setattr(
+        remote.RemoteStore, "read", lambda *args: names.append(args[1]) or read(*args)
+    )
+    save_steps(url, [21], keep)
+    assert set(names) == {".owner"}

@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 from keras import layers
 
-from checkpointing import CheckpointError, CheckpointManager
-from checkpointing.format import values
-from checkpointing.state.snapshot import Snapshot, find_variables
-from tests.checkpointing.helpers import Box, Log, in_child, load, save
+from checkpointing import CheckpointError, CheckpointManager, Snapshot
+from tests.checkpointing.helpers import Box, Log, find_variables, in_child, load, save
 
 
 class Network(keras.Model):
@@ -228,7 +226,7 @@ def holder(part):
     ("make", "words"),
     [
         (lambda: 3, "'x', of type int"),
-        (lambda: [{"a": np.ones(2)}], "'x/0/a', of type ndarray"),
+        (lambda: [{"a": 1.5}], "'x/0/a', of type float.*SimpleNamespace"),
         (lambda: Box, "'x', of type type"),
         (lambda: Box(a=[object()]), "type object at 'a/0'"),
         (lambda: Box(a=np.array([None])), "array of object"),
@@ -271,9 +269,9 @@ def test_any_state_dict_comes_back_as_it_was(tmp_path_factory, document):
 
 
 def test_tensors_in_a_state_dict_come_back_as_arrays():
-    arrays = {}
-    document = values.encode([tf.constant([1, 2], tf.bfloat16), tf.Variable(3)], "key", arrays)
-    first, second = values.decode(document, arrays)
+    box = Box(a=[tf.constant([1, 2], tf.bfloat16), tf.Variable(3)])
+    Snapshot({"box": box}).restore()
+    first, second = box.contents["a"]
     assert (first.dtype.name, first.tolist(), second) == ("bfloat16", [1, 2], 3)
 
 
@@ -294,3 +292,10 @@ def test_snapshot_puts_back_what_it_was_asked_to_capture(only_random):
     assert draw() == expected
     assert (weight, state["log"].contents["items"]) == ((2, [1, 2]) if only_random else (1, [1]))
     assert state["late"] == 5
+
+
+def test_snapshot_leaves_skipped_parts_alone():
+    seeds, noise = keras.random.SeedGenerator(0), tf.random.Generator.from_seed(0)
+    state = {"seeds": seeds, "noise": noise, "box": Box(), "w": tf.Variable(1)}
+    snapshot = Snapshot(state, skip=[seeds.state.value, noise, state["box"]])
+    assert (list(snapshot.tensors()), snapshot.documents) == (["w"], {})

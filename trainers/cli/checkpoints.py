@@ -1,4 +1,4 @@
-"""List, show, verify, compare or average checkpoints."""
+"""List, show, verify, compare, average or export checkpoints."""
 
 import json
 import math
@@ -10,9 +10,11 @@ from typing import Annotated, Literal
 import tyro
 from rich.filesize import decimal as size
 
-from checkpointing import CheckpointError, DamagedError, catalog, compare
-from checkpointing.checkpoint import find_store, open_checkpoint
+import checkpointing
+from checkpointing import Checkpoint, CheckpointError, DamagedError, list_checkpoints
+from trainers.cli.advice import for_command
 from trainers.cli.flags import parse, pick
+from trainers.cli.setup import import_tensorflow
 
 Step = int | Literal["best"]
 PathArg = Annotated[str, tyro.conf.arg(metavar="PATH")]
@@ -25,25 +27,22 @@ def list_(path: PathArg, /) -> int:
     Args:
         path: A run's folder or a folder of checkpoints, as a path or URL.
     """
-    store = find_store(path)
-    steps, manifests, best = store.steps(), catalog.manifests(store), catalog.best_step(store)
-    names = sorted({name for manifest in manifests.values() for name in manifest.metrics})
-    rows = [["step", "saved", "size", *names, ""]] if steps else []
-    for step in steps:
-        if manifest := manifests.get(step):
-            saved = time.strftime("%F %T", time.localtime(manifest.time))
-            metrics = [f"{manifest.metrics[n]:.6g}" if n in manifest.metrics else "" for n in names]
-            marks = ", ".join(["best"] * (step == best) + ["latest"] * (step == steps[-1]))
-            rows.append([str(step), saved, size(sum(manifest.files.values())), *metrics, marks])
+    found = list_checkpoints(path)
+    ours = [each for each in found if each.step is not None]
+    names = sorted({name for each in ours for name in each.metrics})
+    rows = [["step", "saved", "size", *names, ""]] if ours else []
+    for each in ours:
+        if each.status == "saved":
+            saved = time.strftime("%F %T", time.localtime(each.time))
+            metrics = [f"{each.metrics[n]:.6g}" if n in each.metrics else "" for n in names]
+            marks = ", ".join(["best"] * each.best + ["latest"] * (each is ours[-1]))
+            rows.append([str(each.step), saved, size(each.size), *metrics, marks])
         else:
-            rows.append([str(step), "", "", *[""] * len(names), "damaged"])
-    notes = [f"set aside: {name}" for name in catalog.set_aside(store)]
-    notes += [f"stock checkpoint: {prefix}" for prefix in catalog.stock_prefixes(store)]
-    if not rows and not notes:
-        catalog.choose(store, None)  # raises, with the reason
+            rows.append([str(each.step), "", "", *[""] * len(names), each.status])
     _print_table(rows)
-    for note in notes:
-        print(note)
+    for each in found[len(ours) :]:
+        label = "stock checkpoint" if each.status == "stock" else each.status
+        print(f"{label}: {each.location.rpartition('/')[2]}")
     return 0
 
 
@@ -54,16 +53,16 @@ def show(path: PathArg, /, step: StepArg = None) -> int:
         path: A run's folder, a folder of checkpoints, or one checkpoint.
         step: Which checkpoint; by default the latest.
     """
-    checkpoint = open_checkpoint(path, step)
-    manifest, specs = checkpoint.manifest, checkpoint.specs
+    checkpoint = _open(path, step)
+    specs = checkpoint.specs
     count = sum(math.prod(spec.shape) for spec in specs.values())
     total = size(sum(spec.nbytes for spec in specs.values()))
-    print(f"{checkpoint.where}: {len(specs):,} tensors, {count:,} values, {total}")
-    for name, value in manifest.metrics.items() if manifest else ():
+    print(f"{checkpoint}: {len(specs):,} tensors, {count:,} values, {total}")
+    for name, value in checkpoint.metrics.items():
         print(f"{name} = {value:.6g}")
     print()
-    rows = [[key, spec.dtype.name, str(spec.shape)] for key, spec in specs.items()]
-    for key, document in manifest.objects.items() if manifest else ():
+    rows = [[key, spec.dtype, str(spec.shape)] for key, spec in specs.items()]
+    for key, document in checkpoint.documents.items():
         rows.append([key, "state_dict", textwrap.shorten(json.dumps(document), 60)])
     _print_table(sorted(rows))
     return 0
@@ -79,13 +78,13 @@ def verify(path: PathArg, /, step: StepArg = None) -> int:
     status = 0
     for location, chosen in _each(path) if step is None else [(path, step)]:
         try:
-            checkpoint = open_checkpoint(location, chosen)
+            checkpoint = _open(location, chosen)
             checkpoint.verify()
-            print(f"{checkpoint.where} is sound.")
+            print(f"{checkpoint} is sound.")
         except DamagedError as error:
-            was_pruned = not step and chosen and chosen not in find_store(path).steps()
+            was_pruned = not step and chosen and chosen not in _steps(path)
             if not was_pruned:
-                print(error)
+                print(for_command(error))
                 status = 1
     return status
 
@@ -104,9 +103,9 @@ def diff(
         steps: The step on each side; by default the latest of each, or the last two of one folder.
     """
     chosen: Sequence[Step | None] = steps or ([None, None] if second else _last(first, 2))
-    sides = open_checkpoint(first, chosen[0]), open_checkpoint(second or first, chosen[1])
-    print(f"first:  {sides[0].where}\nsecond: {sides[1].where}\n")
-    rows = sorted(compare.differences(*sides))
+    sides = _open(first, chosen[0]), _open(second or first, chosen[1])
+    print(f"first:  {sides[0]}\nsecond: {sides[1]}\n")
+    rows = list(sides[0].differences(sides[1]).items())
     _print_table(rows or [["They are identical."]])
     return 1 if rows else 0
 
@@ -125,26 +124,60 @@ def average(
     if last is not None and (steps or last < 1):
         raise ValueError("Give either --steps, or --last with a number from 1 up.")
     chosen = sorted(set(steps)) or _last(path, last)
-    compare.average(path, chosen, output)
+    checkpointing.average(path, output, chosen)
     print(f"Saved the mean of steps {', '.join(map(str, chosen))} in {output}.")
     return 0
 
 
+def export(
+    path: PathArg,
+    /,
+    output: Annotated[str, tyro.conf.arg(metavar="FILE")],
+    step: StepArg = None,
+    only: Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY...")] = (),
+    ema: tyro.conf.FlagCreatePairsOff[bool] = False,
+) -> int:
+    """Write a checkpoint's weights, without optimizer or random state, into one file.
+
+    Args:
+        path: A run's folder, a folder of checkpoints, or one checkpoint.
+        output: A file that ends in .safetensors or .npz.
+        step: Which checkpoint; by default the latest.
+        only: Write only the weights under these keys.
+        ema: Write the optimizer's moving average of each weight.
+    """
+    checkpoint = _open(path, step)
+    names = checkpointing.export(path, output, step or checkpoint.step, only=only or None, ema=ema)
+    print(f"{checkpoint}: wrote {len(names):,} tensors to {output}.")
+    return 0
+
+
+def _open(path: str, step: Step | None) -> Checkpoint:
+    checkpoint = Checkpoint.open(path, step)
+    if checkpoint.step is None and not path.endswith((".safetensors", ".npz")):
+        import_tensorflow()  # which reads its own checkpoints
+    return checkpoint
+
+
 def _each(path: str) -> list[tuple[str, int | None]]:
-    """The arguments of `open_checkpoint` for each checkpoint at `path`."""
-    store = find_store(path)
-    if steps := store.steps():
-        return [(path, step) for step in steps]
-    stock = [] if catalog.is_single(store) else catalog.stock_prefixes(store)
-    return [(f"{store}/{prefix}", None) for prefix in stock] or [(path, None)]
+    """The arguments of `Checkpoint.open` for each checkpoint at `path`."""
+    try:
+        found = list_checkpoints(path)
+    except CheckpointError:
+        return [(path, None)]  # a file or a stock prefix; or else opening it says what is wrong
+    ours = [(path, each.step) for each in found if each.step is not None]
+    stock = [(each.location, each.step) for each in found if each.status == "stock"]
+    return [*ours] or [*stock] or [(path, None)]
+
+
+def _steps(path: str) -> list[int]:
+    return [each.step for each in list_checkpoints(path) if each.step is not None]
 
 
 def _last(path: str, count: int | None) -> list[int]:
-    store = find_store(path)
-    catalog.choose(store, None)  # raises if there are none
-    steps = store.steps()
-    if count and len(steps) < count:
-        raise CheckpointError(f"This needs {count} checkpoints, and {store} has {len(steps)}.")
+    steps = _steps(path)
+    if len(steps) < (count or 1):
+        raise CheckpointError(f"This needs {count or 1} checkpoints, and {path} has {len(steps)}.")
     return steps[-count:] if count else steps
 
 
@@ -163,6 +196,7 @@ def main(args: list[str]) -> int:
         "verify": verify,
         "diff": diff,
         "average": average,
+        "export": export,
     }
     summaries = {name: str(run.__doc__).partition(".")[0] for name, run in commands.items()}
     if (name := pick("action", summaries, args, "checkpoints")) is None:

@@ -1,0 +1,195 @@
+"""Takes Python's containers and records apart, and puts them together again.
+
+A file names a class only so that it can be recognised. The class itself comes from the live
+object or, for the items of a container that starts empty, from those that the program has
+defined. Nothing is imported, and no constructor of the user's is run.
+"""
+
+import collections
+import dataclasses
+import enum
+import pathlib
+import types
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+Form = dict[str, Any]  # JSON: the "kind" of a container, and what else rebuilds it
+
+_FACTORIES = {factory.__name__: factory for factory in (int, float, bool, str, list, dict, set)}
+_BY_ITEMS = {"set": set, "frozenset": frozenset, "bytearray": bytearray}
+_MAPPINGS = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is a dataclass instance or a SimpleNamespace."""
+    return isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(type(value))
+
+
+def split(value: Any) -> tuple[Form, Any] | None:
+    """A container's form, and its contents as a sequence or mapping. None for other values."""
+    cls = type(value)
+    if isinstance(value, list):
+        return {"kind": "list"}, value
+    if isinstance(value, tuple):
+        if hasattr(value, "_fields"):
+            return _class_form("namedtuple", cls), value
+        return {"kind": "tuple"}, value
+    if isinstance(value, collections.deque):
+        return {"kind": "deque", "maxlen": value.maxlen}, value
+    if isinstance(value, collections.defaultdict):
+        names = [name for name, factory in _FACTORIES.items() if factory is value.default_factory]
+        return {"kind": "defaultdict", "factory": next(iter(names), None)}, value
+    if isinstance(value, Mapping):
+        is_known = cls is dict or cls in _MAPPINGS.values()
+        return {"kind": cls.__name__ if is_known else "mapping"}, value
+    if isinstance(value, types.SimpleNamespace):
+        return {"kind": "namespace"}, vars(value)
+    if dataclasses.is_dataclass(cls):
+        form = _class_form("dataclass", cls)
+        # `__post_init__` may have added attributes that are no fields.
+        names = dict.fromkeys([*form["fields"], *getattr(value, "__dict__", ())])
+        contents = {n: getattr(value, n) for n in names if hasattr(value, n) and n[:2] != "__"}
+        return form, contents
+    if cls in _BY_ITEMS.values():
+        return {"kind": cls.__name__}, list(value) if cls is bytearray else sorted(value, key=repr)
+    if isinstance(value, enum.Enum):
+        return _class_form("enum", cls), [value.value]
+    if isinstance(value, complex):
+        return {"kind": "complex"}, [value.real, value.imag]
+    if isinstance(value, pathlib.Path):
+        return {"kind": "path"}, [str(value)]
+    return None
+
+
+def needs_live_object(form: Form) -> bool:
+    """Whether only the live object can say what its type or its default is."""
+    return form["kind"] == "mapping" or (form["kind"] == "defaultdict" and not form["factory"])
+
+
+class Joiner:
+    """Makes containers. It remembers the classes that it has looked up.
+
+    Args:
+        plain: Let a SimpleNamespace or a bare value stand in for the program's own classes.
+    """
+
+    def __init__(self, plain: bool) -> None:
+        self._plain = plain
+        self._classes: dict[tuple[str, ...], Any] = {}
+
+    def join(self, form: Form, contents: Any, like: Any = None) -> Any:
+        """A new container of this form. `like` is what the live object has in its place."""
+        match kind := form["kind"]:
+            case "list" | "dict" | "mapping":
+                return contents
+            case "tuple":
+                return tuple(contents)
+            case "namedtuple":
+                return tuple.__new__(self._class(form, like, tuple), contents)
+            case "deque":
+                return collections.deque(contents, form["maxlen"])
+            case "defaultdict":
+                factory = _FACTORIES.get(form["factory"]) or getattr(like, "default_factory", None)
+                return collections.defaultdict(factory, contents)
+            case "Counter" | "OrderedDict":
+                mapping = _MAPPINGS[kind](contents)
+                if type(like) is type(mapping):
+                    vars(mapping).update(vars(like))  # PyTorch keeps its modules' versions there
+                return mapping
+            case "dataclass" if not self._plain:
+                return _set_fields(object.__new__(self._class(form, like, object)), contents)
+            case "dataclass" | "namespace":
+                return types.SimpleNamespace(**contents)
+            case "enum":
+                return contents[0] if self._plain else self._class(form, like, enum.Enum)(*contents)
+            case "complex":
+                return complex(*contents)
+            case "path":
+                return pathlib.Path(*contents)
+        return _BY_ITEMS[kind](contents)
+
+    def refill(self, form: Form, contents: Any, like: Any) -> bool:
+        """Puts `contents` into `like` itself, if that is a container of this form and mutable."""
+        found = split(like)
+        if not found or found[0]["kind"] != form["kind"]:
+            return False
+        if is_record(like) and not isinstance(like, Mapping):
+            if "fields" in form and self._class(form, like, object) is not type(like):
+                return False
+            _set_fields(like, contents)
+        elif isinstance(like, MutableMapping):
+            like.clear()
+            for name, value in contents.items():  # a Counter's `update` would add
+                like[name] = value
+        elif isinstance(like, list | bytearray | collections.deque) and found[0] == form:
+            like.clear()
+            like.extend(contents)
+        elif isinstance(like, set):
+            like.clear()
+            like.update(contents)
+        else:
+            return False
+        return True
+
+    def _class(self, form: Form, like: Any, base: type) -> Any:
+        name, fields = form["class"], form["fields"]
+        if isinstance(like, base) and _fits(type(like), form, renamed=True):
+            return type(like)
+        if type(like).__name__ == name:
+            raise ValueError(
+                f"{name} was saved with the fields {', '.join(fields)}, and now has "
+                f"{', '.join(_field_names(type(like)))}."
+            )
+        if (key := (form["kind"], form["module"], name, *fields)) not in self._classes:
+            defined = [] if self._plain else [c for c in _subclasses(base) if _fits(c, form)]
+            if not defined and base is not tuple:
+                raise ValueError(
+                    f"it holds a {name} with the fields {', '.join(fields)}, but the program has "
+                    "no such class. Define or import it before restoring."
+                )
+            defined.sort(key=lambda cls: cls.__module__ == form["module"])
+            # A notebook may have defined it several times; the last is the one in use.
+            self._classes[key] = (
+                defined[-1] if defined else collections.namedtuple(name, fields, rename=True)
+            )
+        return self._classes[key]
+
+
+def _class_form(kind: str, cls: type) -> Form:
+    return {
+        "kind": kind,
+        "class": cls.__name__,
+        "module": cls.__module__,
+        "fields": _field_names(cls),
+    }
+
+
+def _fits(cls: type, form: Form, renamed: bool = False) -> bool:
+    if not renamed and cls.__name__ != form["class"]:
+        return False
+    if form["kind"] == "enum":
+        return set(_field_names(cls)) >= set(form["fields"])
+    if form["kind"] == "dataclass":
+        return dataclasses.is_dataclass(cls) and set(_field_names(cls)) == set(form["fields"])
+    return _field_names(cls) == form["fields"]
+
+
+def _field_names(cls: type) -> list[str]:
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return list(cls.__members__ if issubclass(cls, enum.Enum) else getattr(cls, "_fields", ()))
+
+
+def _subclasses(base: type) -> list[type]:
+    found = [base]
+    seen = {id(base)}
+    for cls in found:  # grows while it is read
+        found += (new := [c for c in type.__subclasses__(cls) if id(c) not in seen])
+        seen.update(map(id, new))
+    return found
+
+
+def _set_fields(record: Any, contents: Mapping[str, Any]) -> Any:
+    for name, value in contents.items():
+        object.__setattr__(record, name, value)  # even if it is frozen
+    return record

@@ -1,0 +1,162 @@
+"""Turns what `encoding` wrote back into an object's state."""
+
+import base64
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checkpointing.format import containers, encoding
+from checkpointing.format.containers import Form
+from checkpointing.format.encoding import Library
+
+
+class Decoder:
+    """Rebuilds the state of one object. The result shares no memory with `arrays`.
+
+    Args:
+        libraries: Those whose tensors come back as such. With None, the result is plain data:
+            NumPy arrays, and none of the program's classes.
+        in_place: Fill the live object's own arrays and containers, where they fit.
+        on_host: Leave tensors in host memory, whatever device they were on.
+    """
+
+    def __init__(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        libraries: Sequence[Library] | None = None,
+        in_place: bool = False,
+        on_host: bool = False,
+    ) -> None:
+        self._arrays, self._in_place, self._on_host = arrays, in_place, on_host
+        self._plain, self._libraries = libraries is None, libraries or ()
+        self._joiner = containers.Joiner(self._plain)
+        # Two places that shared an object at the start may have been saved with different values.
+        self._filled: dict[int, tuple[Any, Any]] = {}
+        self._written: dict[int, list[np.ndarray]] = {}
+
+    def decode(self, document: Any, like: Any = None) -> Any:
+        """`like` is what the live object holds in this place. It lends its types."""
+        match document:
+            case {"$array": _}:
+                return self._tensor(self.array(document), document, like)
+            case {"$scalar": array}:
+                return self.array(array).copy()[()]
+            case {"$float": text}:
+                return float(text)
+            case {"$bytes": text}:
+                return base64.b64decode(text)
+            case {"$part": _}:
+                return like
+            case {"$tuple": contents}:
+                return self._container({"kind": "tuple"}, contents, like)
+            case {"$typed": contents, **form}:
+                return self._container(form, contents, like)
+            case list() | {"$groups": _}:
+                return self._container({"kind": "list"}, document, like)
+            case dict():
+                return self._container({"kind": "dict"}, document, like)
+        return document
+
+    def array(self, document: Mapping[str, Any]) -> np.ndarray:
+        """The stored array itself, not a copy."""
+        array = self._arrays[document["$array"]]
+        if "dtype" not in document:
+            return array
+        dtype = np.lib.format.descr_to_dtype(self.decode(document["dtype"]))
+        return array.view(dtype).reshape(document["shape"])
+
+    def _tensor(self, array: np.ndarray, tags: Mapping[str, Any], like: Any) -> Any:
+        for library in self._libraries:
+            # Format 1 did not note whose a tensor was.
+            is_untagged = "library" not in tags and not self._in_place and library.is_tensor(like)
+            if tags.get("library") == library.NAME or is_untagged:
+                in_place = self._may_fill(like, tags)
+                return library.make(array, {**tags, "on_host": self._on_host}, like, in_place)
+        if not (
+            self._in_place
+            and isinstance(like, np.ndarray)
+            and (like.shape, like.dtype, like.flags.writeable) == (array.shape, array.dtype, True)
+        ):
+            return array.copy()
+        written = self._written.setdefault(id(like if like.base is None else like.base), [])
+        if any(np.may_share_memory(like, other) for other in written):
+            if like.tobytes() != array.tobytes():
+                return array.copy()
+        else:
+            np.copyto(like, array)
+        written.append(like)
+        return like
+
+    def _may_fill(self, like: Any, document: Any) -> bool:
+        if not self._in_place or like is None:
+            return False
+        return self._filled.setdefault(id(like), (like, document))[1] == document
+
+    def _container(self, form: Form, document: Any, like: Any) -> Any:
+        found = None if like is None else encoding.split(like, self._libraries)
+        in_place = self._may_fill(like, document)
+        # The items of a queue move on, and the program may still use those that it holds now.
+        outer = self._in_place
+        self._in_place = outer and form["kind"] != "deque"
+        contents = self._contents(document, found[1] if found else ())
+        self._in_place = outer
+        if form["kind"] == "tree":
+            return contents if self._plain else self._tree(form, contents, like)
+        if in_place and self._joiner.refill(form, contents, like):
+            return like
+        if outer and containers.needs_live_object(form) and not hasattr(like, "default_factory"):
+            raise ValueError(f"it holds a {form['kind']} that this state lacks. Make that first.")
+        return self._joiner.join(form, contents, like)
+
+    def _tree(self, form: Form, leaves: list[Any], like: Any) -> Any:
+        for library in self._libraries:
+            if form["library"] == library.NAME and library.leaves(like) is not None:
+                return library.with_leaves(like, leaves)
+        raise ValueError("it holds a pytree that this state lacks. Make that first.")
+
+    def _contents(self, document: Any, likes: Any) -> Any:
+        def item(name: Any, saved: Any) -> Any:
+            like = likes.get(name) if isinstance(likes, Mapping) else None
+            has_factory = isinstance(likes, collections.defaultdict) and likes.default_factory
+            if like is None and has_factory and isinstance(saved, dict) and "$array" not in saved:
+                like = likes.default_factory()
+            return self.decode(saved, like)
+
+        match document:
+            case {"$groups": _}:
+                return self._columns(document)
+            case list():
+                live = iter(() if isinstance(likes, Mapping) else likes)
+                return [self.decode(saved, next(live, None)) for saved in document]
+            case {"$dict": list(pairs)}:
+                return {(name := self.decode(key)): item(name, saved) for key, saved in pairs}
+            case {"$dict": pairs}:
+                return dict(self._columns(pairs))
+        return {name: item(name, saved) for name, saved in document.items()}
+
+    def _columns(self, document: Mapping[str, Any]) -> list[Any]:
+        groups = [self._group(group) for group in document["$groups"]]
+        if "order" not in document:
+            return groups[0]
+        items = list(map(iter, groups))
+        return [next(items[number]) for number in self.array(document["order"]).tolist()]
+
+    def _group(self, document: Any) -> list[Any]:
+        match document:
+            case {"$numbers": array}:
+                return self.array(array).tolist()
+            case {"$scalars": array}:
+                return list(self.array(array))
+            case {"$stack": tags}:
+                rows = self.array(tags)
+                if "library" not in tags:
+                    return [rows[index, ...].copy() for index in range(len(rows))]
+                return [self._tensor(rows[index, ...], tags, None) for index in range(len(rows))]
+            case {"$rows": columns, "names": names, **form}:
+                found: Any = map(list, zip(*map(self._columns, columns), strict=True))
+                if names := self.decode(names):
+                    found = (dict(zip(names, row, strict=True)) for row in found)
+                return [self._joiner.join(form, row) for row in found]
+        return [self.decode(item) for item in document]

@@ -1,0 +1,241 @@
+"""Turns an object's state into strict JSON and arrays. `decoding` is its inverse.
+
+What JSON lacks becomes an object whose first key starts with `$`.
+"""
+
+import base64
+import enum
+import math
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from checkpointing.errors import CheckpointError
+from checkpointing.format import containers, dtypes, keys
+from checkpointing.format.containers import Form
+
+LONG = 1000  # a longer sequence is stored by columns, so that it takes a few arrays
+_FEW = 8  # so few alike items are not worth an array
+_WIDE = 64  # so many fields are not worth a column each
+
+Tags = dict[str, Any]
+
+
+class Library(Protocol):
+    """A framework's tensors, and its containers if it has any."""
+
+    NAME: str
+
+    def is_tensor(self, value: Any) -> bool: ...
+
+    def signature(self, tensor: Any) -> Hashable:
+        """Equal for tensors that can be stacked and share their tags."""
+
+    def stack(self, tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
+        """A copy in host memory, with one row a tensor, and what `make` needs besides."""
+
+    def make(self, array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
+        """A tensor that shares no memory with `array`. It may be `like`, if `in_place`."""
+
+    def leaves(self, value: Any) -> list[Any] | None:
+        """What a container of the framework's own holds; None for other values."""
+
+    def with_leaves(self, like: Any, leaves: list[Any]) -> Any: ...
+
+
+class Encoder:
+    """Copies the state of one object.
+
+    Args:
+        arrays: Receives the copies of its arrays, by key.
+        in_place: The value is the object itself, so it must come back with all its types.
+        parts: The ids of values that are saved under keys of their own.
+
+    Attributes:
+        anchors: The keys of values that can be restored only over a live one of their type.
+    """
+
+    def __init__(
+        self,
+        arrays: dict[str, np.ndarray],
+        libraries: Sequence[Library] = (),
+        in_place: bool = False,
+        parts: Container[int] = (),
+    ) -> None:
+        self._arrays, self._libraries = arrays, libraries
+        self._in_place, self._parts = in_place, parts
+        self._open: set[int] = set()
+        self.anchors: list[str] = []
+
+    def encode(self, value: Any, key: str) -> Any:
+        try:
+            return self._value(value, key)
+        except RecursionError:
+            raise self._unsavable(keys.owner(key), "is nested too deeply") from None
+
+    def _value(self, value: Any, key: str) -> Any:
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if self._open and id(value) in self._parts:
+            self.anchors.append(key)
+            return {"$part": None}
+        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+            if isinstance(value, np.ma.MaskedArray):
+                raise self._unsavable(key, "holds a masked array")
+            encoded = self._array(np.array(value, order="C"), key)
+            return {"$scalar": encoded} if isinstance(value, np.generic) else encoded
+        if not isinstance(value, enum.Enum):
+            if isinstance(value, int | str):
+                return value
+            if isinstance(value, float):
+                return value if math.isfinite(value) else {"$float": repr(value)}
+            if isinstance(value, bytes):
+                return {"$bytes": base64.b64encode(value).decode()}
+        if library := self._library(value):
+            return self._tensors(library, [value], key, stacked=False)
+        if found := self._split(value):
+            if id(value) in self._open:
+                raise self._unsavable(key, "contains itself")
+            self._open.add(id(value))
+            encoded = self._container(*found, key)
+            self._open.remove(id(value))
+            return encoded
+        if hasattr(type(value), "__array__") and not self._in_place:
+            return self._array(np.asarray(value).copy(), key)
+        raise self._unsavable(key, f"holds a value of type {type(value).__name__}")
+
+    def _library(self, value: Any) -> Library | None:
+        return next((library for library in self._libraries if library.is_tensor(value)), None)
+
+    def _split(self, value: Any) -> tuple[Form, Any] | None:
+        return split(value, self._libraries)
+
+    def _container(self, form: Form, contents: Any, key: str) -> Any:
+        kind, anchors = form["kind"], len(self.anchors)
+        if not isinstance(contents, Mapping):
+            encoded = self._sequence(contents, key)
+        elif all(type(name) is str and not name.startswith("$") for name in contents):
+            encoded = {n: self._value(item, keys.join(key, n)) for n, item in contents.items()}
+        else:
+            encoded = {"$dict": self._sequence([list(pair) for pair in contents.items()], key)}
+        if kind == "defaultdict" and not form["factory"]:
+            del self.anchors[anchors:]  # its factory makes live objects for its items
+        if kind == "tree" or (self._in_place and containers.needs_live_object(form)):
+            self.anchors.append(key)
+        if kind in ("list", "dict") or (kind == "mapping" and not self._in_place):
+            return encoded
+        return {"$tuple": encoded} if kind == "tuple" else {"$typed": encoded, **form}
+
+    def _sequence(self, items: Any, key: str) -> Any:
+        if len(items) > LONG:
+            arrays, anchors = len(self._arrays), len(self.anchors)
+            packed = self._columns(items, key)
+            if len(self.anchors) == anchors:
+                return packed
+            # Items that need their live counterparts cannot be regrouped.
+            del self.anchors[anchors:]
+            while len(self._arrays) > arrays:
+                self._arrays.popitem()
+        return [self._value(item, f"{key}/{index}") for index, item in enumerate(items)]
+
+    def _columns(self, items: Any, key: str) -> dict[str, Any]:
+        """Sorts the items into groups of alike ones, and stores each group in bulk."""
+        samples = dict(zip(map(type, items), items, strict=True))
+        signers = {cls: self._signer(sample) for cls, sample in samples.items()}
+        numbers: dict[Hashable, int] = {}
+        order = [
+            numbers.setdefault((cls := type(item), signers[cls](item)), len(numbers))
+            for item in items
+        ]
+        if len(numbers) == 1:
+            return {"$groups": [self._group(list(items), f"{key}/0")]}
+        groups: list[list[Any]] = [[] for _ in numbers]
+        for number, item in zip(order, items, strict=True):
+            groups[number].append(item)
+        return {
+            "$groups": [self._group(group, f"{key}/{n}") for n, group in enumerate(groups)],
+            "order": self._array(np.array(order, np.int32), f"{key}/order"),
+        }
+
+    def _signer(self, sample: Any) -> Callable[[Any], Hashable]:
+        """A function that gives equal results for those items of this type that are alike."""
+        if isinstance(sample, np.ndarray | np.generic):
+            return lambda array: (array.dtype, array.shape)
+        if library := self._library(sample):
+            return library.signature
+        if isinstance(sample, list | tuple):
+            return len
+        if isinstance(sample, Mapping):
+            return lambda mapping: (*mapping, *map(type, mapping))
+        if containers.is_record(sample):
+            return lambda record: tuple(getattr(record, "__dict__", ()))
+        return type
+
+    def _group(self, items: list[Any], key: str) -> Any:
+        first, cls = items[0], type(items[0])
+        if len(items) >= _FEW:
+            if cls in (bool, float) or (
+                cls is int and -(2**63) <= min(items) <= max(items) < 2**63
+            ):
+                return {"$numbers": self._array(np.array(items, cls), key)}
+            if cls is np.ndarray or issubclass(cls, np.number | np.bool_):
+                stacked = self._array(np.array(items, first.dtype), key)
+                return {"$stack" if cls is np.ndarray else "$scalars": stacked}
+            if library := self._library(first):
+                return {"$stack": self._tensors(library, items, key, stacked=True)}
+            form, contents = self._split(first) or ({"kind": None}, ())
+            has_fields = form["kind"] in ("dataclass", "namespace", "dict")
+            is_row = has_fields or form["kind"] in ("list", "tuple", "namedtuple")
+            if is_row and 0 < len(contents) <= _WIDE:
+                rows = items
+                if has_fields:
+                    rows = [found[1].values() for found in map(containers.split, items) if found]
+                columns = enumerate(zip(*rows, strict=True))
+                return {
+                    "$rows": [self._columns(column, f"{key}/{n}") for n, column in columns],
+                    "names": self._value(list(contents), f"{key}/names") if has_fields else None,
+                    **form,
+                }
+        return [self._value(item, f"{key}/{index}") for index, item in enumerate(items)]
+
+    def _tensors(self, library: Library, tensors: list[Any], key: str, stacked: bool) -> Any:
+        try:
+            array, tags = library.stack(tensors)
+        except (TypeError, RuntimeError) as error:
+            raise self._unsavable(key, f"holds a tensor that cannot be stored ({error})") from error
+        encoded = self._array(array if stacked else array[0, ...], key)
+        return {**encoded, "library": library.NAME, **tags}
+
+    def _array(self, array: np.ndarray, key: str) -> dict[str, Any]:
+        if array.dtype.hasobject:
+            raise self._unsavable(key, f"holds a value of type array of {array.dtype}")
+        encoded: dict[str, Any] = {"$array": key}
+        if not dtypes.name_of(array.dtype):  # text, dates and records are stored as their bytes
+            dtype = self._value(np.lib.format.dtype_to_descr(array.dtype), key)
+            encoded |= {"dtype": dtype, "shape": list(array.shape)}
+            array = array.reshape(-1).view(np.uint8)
+        self._arrays[key] = array
+        return encoded
+
+    def _unsavable(self, key: str, problem: str) -> CheckpointError:
+        owner, _, path = key.partition(keys.ARRAYS)
+        subject, remedy = (
+            "its state_dict()",
+            "Return numbers, strings, arrays and containers of them",
+        )
+        if self._in_place:
+            subject, remedy = "it", "Take that out, or add state_dict and load_state_dict methods"
+        return CheckpointError(
+            f"Cannot save {owner!r}: {subject} {problem}{f' at {path[1:]!r}' if path else ''}. "
+            f"{remedy}; nothing is pickled."
+        )
+
+
+def split(value: Any, libraries: Sequence[Library]) -> tuple[Form, Any] | None:
+    """Like `containers.split`, but it knows the containers of frameworks too."""
+    if not isinstance(value, dict | list | tuple):
+        for library in libraries:
+            if (leaves := library.leaves(value)) is not None:
+                return {"kind": "tree", "library": library.NAME}, leaves
+    return containers.split(value)

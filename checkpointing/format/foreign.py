@@ -1,0 +1,145 @@
+"""Reads tensors that others wrote: TensorFlow's own checkpoints, safetensors and npz files."""
+
+import contextlib
+import io
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.format import dtypes
+from checkpointing.format.bundle import SUFFIX
+
+FLAT_SUFFIXES = (".safetensors", ".npz")
+
+# safetensors' names for the types, where the pattern of F32, I8 and U16 does not give ours.
+_SAFETENSORS_TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+}
+_KINDS = {"F": "float", "I": "int", "U": "uint"}
+
+
+class StockReader:
+    """A checkpoint that TensorFlow wrote. It may be sliced or compressed, so TensorFlow reads it.
+
+    Args:
+        prefix: A path that TensorFlow cannot take for a pattern, as it does `run[1]`.
+    """
+
+    def __init__(self, prefix: Path, where: str) -> None:
+        import tensorflow as tf
+
+        self._where = where
+        with self._reading():
+            self._reader = tf.train.load_checkpoint(str(prefix))
+            shapes = self._reader.get_variable_to_shape_map()
+            types = self._reader.get_variable_to_dtype_map()
+        self._names = {name.removesuffix(SUFFIX): name for name in sorted(shapes)}
+        self.specs = {
+            key: dtypes.Spec(tuple(shapes[name]), types[name].name)
+            for key, name in self._names.items()
+        }
+        self._prefix = prefix
+
+    def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, np.ndarray]:
+        import tensorflow as tf
+
+        wanted, found = list(keys), {}
+        for key in self.specs if verify_rest else wanted:
+            with self._reading(), tf.device("CPU:0"):
+                (tensor,) = tf.raw_ops.RestoreV2(
+                    prefix=str(self._prefix),
+                    tensor_names=[self._names[key]],
+                    shape_and_slices=[""],
+                    dtypes=[self.specs[key].dtype],
+                )
+            if not verify_rest or key in wanted:
+                found[key] = np.asarray(tensor.numpy(), dtypes.to_numpy(self.specs[key].dtype))
+        return found
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        from tensorflow import errors
+
+        try:
+            yield
+        except errors.OpError as error:
+            kernel_names = r"\{\{.*?\}\}|\s*(\[Op:|===|\n\t).*"
+            why = re.sub(kernel_names, "", error.message, flags=re.DOTALL).strip().rstrip(".")
+            if "Checksum does not match" in why:
+                why = "a tensor does not match its checksum"
+            if isinstance(
+                error, errors.DataLossError | errors.OutOfRangeError | errors.NotFoundError
+            ):
+                raise DamagedError(f"{self._where} is damaged: {why}.") from error
+            raise CheckpointError(f"{self._where} cannot be read: {why}.") from error
+
+
+class FlatReader:
+    """A safetensors or npz file, which is read whole."""
+
+    def __init__(self, path: Path, where: str) -> None:
+        try:
+            self._arrays = _read_npz(path) if path.suffix == ".npz" else _read_safetensors(path)
+        except OSError:
+            raise
+        except Exception as error:  # each layer of either format has errors of its own
+            raise DamagedError(
+                f"{where} is damaged, or is no {path.suffix} file of plain arrays: {error}"
+            ) from error
+        self.specs = {key: dtypes.spec_of(array) for key, array in self._arrays.items()}
+
+    def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, np.ndarray]:
+        return {key: self._arrays[key].copy() for key in keys}
+
+
+def serialize(suffix: str, arrays: Mapping[str, np.ndarray]) -> bytes:
+    """The contents of a safetensors or npz file."""
+    if text := [key for key, array in arrays.items() if array.dtype.hasobject]:
+        raise CheckpointError(
+            f"{text[0]} holds strings, which a {suffix} file cannot. Name the weights to export "
+            "with only=[...] (--only)."
+        )
+    if suffix == ".safetensors":
+        try:
+            return safetensors.numpy.save(dict(arrays))
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"safetensors cannot hold these weights: {error}") from error
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for key, array in arrays.items():
+            if array.dtype.isbuiltin == 2:  # one of ml_dtypes
+                array = array.view([(array.dtype.name, f"u{array.itemsize}")])
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+    return file.getvalue()
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    """NumPy's format has no name for bfloat16 and its kin, so we give it to a record's field."""
+    with np.load(path, allow_pickle=False) as archive:
+        arrays = dict(archive)
+    for key, array in arrays.items():
+        if (names := array.dtype.names) and len(names) == 1 and names[0] in dtypes.NUMBERS:
+            arrays[key] = array.view(dtypes.to_numpy(names[0]))
+        elif not array.dtype.isnative:
+            arrays[key] = array.astype(array.dtype.newbyteorder("="))
+    return arrays
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    # The library's NumPy side lacks the 8-bit floats.
+    arrays = {}
+    for key, found in safetensors.deserialize(path.read_bytes()):
+        code = found["dtype"]
+        dtype = _SAFETENSORS_TYPES.get(code) or _KINDS[code[0]] + code[1:]
+        arrays[key] = np.frombuffer(found["data"], dtype).reshape(found["shape"])
+    return dict(sorted(arrays.items()))

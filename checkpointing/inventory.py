@@ -1,1 +1,0 @@
-from checkpointing.state.inventory import Inventory, unwrap  # noqa: F401

@@ -1,0 +1,69 @@
+"""Says what a folder of checkpoints holds."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from checkpointing import catalog
+from checkpointing.errors import failing
+from checkpointing.format.manifest import NAME, Manifest
+from checkpointing.stores import Location, open_store
+from checkpointing.stores.base import folder_name
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One checkpoint in a folder, as its manifest describes it.
+
+    Attributes:
+        location: Its own path or URL.
+        status: "damaged" means that its manifest is; `Checkpoint.verify` checks the rest.
+        step: None for one that was set aside, or that stock TensorFlow wrote.
+        time: When it was saved, as Unix time.
+        size: The bytes in its files, including those that it shares with other checkpoints.
+        metrics: The metrics that were saved with it.
+        best: Whether it ranks first.
+    """
+
+    location: str
+    status: Literal["saved", "damaged", "set aside", "stock"]
+    step: int | None = None
+    time: float = 0.0
+    size: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    best: bool = False
+
+
+def list_checkpoints(directory: Location) -> list[Listed]:
+    """The checkpoints in a folder, oldest first, followed by those set aside and stock ones.
+
+    Args:
+        directory: A run's folder or a folder of checkpoints, as a path or URL.
+
+    Raises:
+        CheckpointError: If there are none, with the reason.
+    """
+    with failing(f"Cannot read {directory}"):
+        store = catalog.find_checkpoints(open_store(directory))
+        if catalog.is_single(store):
+            return [_listed(str(store), Manifest.parse(store.read(NAME), str(store)), None)]
+        steps = store.steps()
+        manifests = catalog.manifests(store, steps)
+        best, found = catalog.best_among(manifests), []
+        for step in steps:
+            location = f"{store}/{folder_name(step)}"
+            if step in manifests:
+                found.append(_listed(location, manifests[step], best))
+            else:
+                found.append(Listed(location, "damaged", step))
+        found += [Listed(f"{store}/{name}", "set aside") for name in catalog.set_aside(store)]
+        found += [Listed(f"{store}/{name}", "stock") for name in catalog.stock_prefixes(store)]
+        if not found:
+            catalog.choose(store, None)  # raises, with the reason
+        return found
+
+
+def _listed(location: str, found: Manifest, best: int | None) -> Listed:
+    size = sum(found.files.values())
+    return Listed(
+        location, "saved", found.step, found.time, size, found.metrics, found.step == best
+    )

@@ -1,0 +1,93 @@
+"""What is particular to Keras: where its objects keep their parts, and what must be built."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+
+from checkpointing import private
+from checkpointing.format import keys
+from checkpointing.state import lookups
+
+KeyOf = Callable[[Any], str | None]
+
+
+def attributes(owner: Any) -> dict[str, Any]:
+    """An object's attributes, without those in which its library lists them a second time."""
+    is_keras = isinstance(owner, keras.Layer | keras.Metric | keras.Optimizer)
+    skipped = private.BOOKKEEPING if is_keras else ()
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if name not in skipped and not name.startswith(private.TRACKING_PREFIX)
+    }
+
+
+def further_parts(layer: Any) -> dict[str, Any]:
+    """The parts of a layer that none of its attributes holds."""
+    is_graph = isinstance(layer, keras.Sequential | keras.Function)
+    return ({"layers": layer.layers} if is_graph else {}) | lookups.tables(layer)
+
+
+def optimizer_parts(
+    optimizer: keras.Optimizer, parts: Iterable[tuple[str, Any]], key_of: KeyOf
+) -> Iterator[tuple[str, Any]]:
+    """Names each slot among an optimizer's `parts` after the variable that it belongs to."""
+    variables = private.optimized_variables(optimizer)
+    owners = [key_of(variable) or str(index) for index, variable in enumerate(variables)]
+    by_path = {getattr(v, "path", None): owner for v, owner in zip(variables, owners, strict=True)}
+    for path, value in parts:
+        if isinstance(value, list) and len(value) == len(owners) and _are_slots(value):
+            for owner, slot in zip(owners, value, strict=True):
+                yield f"{path}/{owner}", slot
+        elif not isinstance(value, Mapping):  # its keys would be ids or generated names
+            yield path, value
+        elif value.keys() <= by_path.keys() and _are_slots(value.values()):  # Keras 3.10's Muon
+            for name, slot in value.items():
+                yield f"{path}/{by_path[name]}", slot
+
+
+def optimized(parts: Mapping[str, Any], key_of: KeyOf) -> dict[str, list[str | None]]:
+    """For each built optimizer, the keys of the variables that it updates."""
+    return {
+        key: [key_of(variable) for variable in private.optimized_variables(part)]
+        for key, part in parts.items()
+        if isinstance(part, keras.Optimizer) and part.built
+    }
+
+
+def unbuilt(parts: Mapping[str, Any]) -> list[str]:
+    """The keys of the layers and optimizers that are yet to make their variables."""
+    kinds = (keras.Layer, keras.Optimizer)
+    return [key for key, part in parts.items() if isinstance(part, kinds) and not part.built]
+
+
+def how_to_build(parts: Mapping[str, Any], homeless: Iterable[str]) -> str | None:
+    """The remedy, if some of these saved keys belong to a part that is not built yet."""
+    homeless = list(homeless)
+    for key in unbuilt(parts):
+        if any(keys.under(saved, [key]) for saved in homeless):
+            how = "build(input_shape), or call it on one batch,"
+            if isinstance(parts[key], keras.Optimizer):
+                how = "build(model.trainable_variables)"
+            return f"{key!r} is not built yet. Call its {how} before restoring."
+    return None
+
+
+def build_optimizer(optimizer: keras.Optimizer, variables: list[Any]) -> None:
+    """Builds an optimizer under the strategy that it was made under."""
+    if not optimizer.built:  # a wrapper builds the optimizer inside it
+        with private.strategy_of(optimizer).scope():
+            optimizer.build(variables)
+
+
+def refresh(parts: Mapping[str, Any], assigned: Iterable[str]) -> None:
+    """Updates the layers that compute with copies of the variables that were just `assigned`."""
+    for key in assigned:
+        owner, _, name = key.rpartition("/")
+        if name == "adapt_mean" and isinstance(parts.get(owner), keras.layers.Normalization):
+            parts[owner].finalize_state()
+
+
+def _are_slots(values: Iterable[Any]) -> bool:
+    return all(value is None or isinstance(value, keras.Variable) for value in values)

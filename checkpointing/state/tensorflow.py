@@ -1,0 +1,140 @@
+"""The adapter of TensorFlow: the kinds of its classes, and reading and setting its variables."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from checkpointing import private
+from checkpointing.format import dtypes, keys
+from checkpointing.format.encoding import Tags
+from checkpointing.state.frameworks import Kind
+
+NAME = "tensorflow"
+
+# The first that matches counts.
+_KINDS = {
+    Kind.VARIABLE: (tf.Variable, keras.Variable),
+    Kind.SEED: (tf.random.Generator, keras.random.SeedGenerator),
+    Kind.UNSAVABLE: (
+        tf.data.Iterator,
+        tf.lookup.experimental.MutableHashTable,
+        tf.lookup.experimental.DenseHashTable,
+    ),
+    Kind.OPTIMIZER: (keras.Optimizer,),
+    Kind.LAYER: (keras.Layer,),
+    Kind.METRIC: (keras.Metric,),
+    Kind.MODULE: (private.AutoTrackable, keras.optimizers.schedules.LearningRateSchedule),
+}
+_BORROWED_BYTES = 1 << 20  # from this size on, it pays not to copy an array
+
+
+def kind_of(cls: type) -> Kind | None:
+    return next((kind for kind, classes in _KINDS.items() if issubclass(cls, classes)), None)
+
+
+def unwrap(variable: Any) -> tf.Variable:
+    """The tf.Variable behind a Keras variable, or the tf.Variable itself."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def components(variable: Any) -> tuple[tf.Variable, ...]:
+    """A variable's copy on each local replica; just itself if it is not replicated."""
+    variable = unwrap(variable)
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return tuple(variable.distribute_strategy.experimental_local_results(variable))
+    return (variable,)
+
+
+# The raw ops go around a strategy's aggregation, and cost a fraction of the methods.
+
+
+def read(variable: tf.Variable) -> list[tf.Tensor]:
+    """Each component's value. It shares the variable's memory until that is next updated."""
+    return [
+        tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
+        for copy in components(variable)
+    ]
+
+
+def to_host(value: Any) -> np.ndarray:
+    """A tensor as an array, which nobody may change. It is a copy only if that is off the host."""
+    if isinstance(value, np.ndarray):
+        return value
+    dtype = dtypes.to_numpy(value.dtype.name)
+    array = np.asarray(private.shared_numpy(value), object if dtype.hasobject else None)
+    return array.view(dtype) if dtype.names else array
+
+
+def assign(variable: tf.Variable, saved: Sequence[Any]) -> None:
+    """Sets each component from `saved`, which may come from another number of replicas."""
+    copies, saved = components(variable), [_to_tensor(value, variable.dtype) for value in saved]
+    if len(saved) != len(copies):
+        if _is_summed(variable):
+            saved = [tf.add_n(saved)] + [tf.zeros_like(saved[0])] * (len(copies) - 1)
+        else:
+            saved = [saved[0]] * len(copies)
+    for copy, value in zip(copies, saved, strict=True):
+        tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
+def stored(key: str, variable: tf.Variable, values: Sequence[Any]) -> dict[str, np.ndarray]:
+    """What to store of a variable's components, by key. Replicas that agree are stored once."""
+    first, *others = map(to_host, values)
+    # Bytes, because NaN differs from itself and -0.0 equals 0.0.
+    if others and (_is_summed(variable) or any(x.tobytes() != first.tobytes() for x in others)):
+        return {key: first} | {f"{key}{keys.REPLICA}{n}": x for n, x in enumerate(others, start=1)}
+    return {key: first}
+
+
+def misfit(spec: dtypes.Spec, variable: tf.Variable) -> str | None:
+    """Why a stored tensor cannot be the value of `variable`, if it cannot."""
+    if variable.shape != spec.shape and not variable.shape.is_compatible_with(spec.shape):
+        return f"saved {spec.shape}, now {variable.shape}"
+    if spec.dtype != variable.dtype.name:
+        return f"saved as {spec.dtype}, now {variable.dtype.name}"
+    return None
+
+
+def is_tracing() -> bool:
+    return not tf.executing_eagerly()
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, tf.Tensor)
+
+
+def signature(tensor: Any) -> Hashable:
+    return tensor.dtype, tuple(tensor.shape)
+
+
+def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
+    return np.array([to_host(tensor) for tensor in tensors]), {}
+
+
+def make(array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
+    return tf.constant(array)
+
+
+def leaves(value: Any) -> None:
+    """TensorFlow's containers pass for Python's."""
+
+
+def _to_tensor(value: Any, dtype: tf.DType) -> tf.Tensor:
+    if not isinstance(value, np.ndarray):
+        return value
+    is_plain = value.dtype.isbuiltin == 1 and value.dtype.kind in "fiu" and value.flags.carray
+    if is_plain and value.nbytes >= _BORROWED_BYTES and value.ctypes.data % 64 == 0:
+        # TensorFlow copies memory that is not its own before it first writes to it.
+        return tf.experimental.dlpack.from_dlpack(value.__dlpack__())
+    return tf.convert_to_tensor(value, dtype)
+
+
+def _is_summed(variable: tf.Variable) -> bool:
+    """Whether the variable's value is the sum of its components, as a metric's is."""
+    return (
+        variable.aggregation == tf.VariableAggregation.SUM
+        and variable.synchronization == tf.VariableSynchronization.ON_READ
+    )

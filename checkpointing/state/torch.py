@@ -1,0 +1,96 @@
+"""The adapter of PyTorch. Its modules, optimizers and schedulers have a `state_dict` already."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from checkpointing.format import dtypes
+from checkpointing.format.encoding import Tags
+from checkpointing.state.frameworks import Kind
+
+NAME = "torch"
+
+# NumPy and PyTorch exchange only the types that both have built in. Others travel as integers.
+_INTEGERS = {1: "uint8", 2: "int16"}
+
+
+def kind_of(cls: type) -> Kind | None:
+    return Kind.GENERATOR if issubclass(cls, torch.Generator) else None
+
+
+def role_of(value: Any) -> str | None:
+    if isinstance(value, torch.nn.Module):
+        return "weights"
+    return "optimizer" if isinstance(value, torch.optim.Optimizer) else None
+
+
+class GeneratorState:
+    """A generator's position. The module `torch.random` stands for those of the CPU and of CUDA."""
+
+    def __init__(self, value: Any) -> None:
+        self._generator = torch.default_generator if value is torch.random else value
+        self._with_cuda = value is torch.random
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"state": self._generator.get_state()}
+        if self._with_cuda and torch.cuda.is_initialized():
+            return {**state, "cuda": torch.cuda.get_rng_state_all()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._generator.set_state(state["state"])
+        torch.cuda.set_rng_state_all(state.get("cuda", [])[: torch.cuda.device_count()])
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def signature(tensor: Any) -> Hashable:
+    return tensor.dtype, tensor.shape, tensor.device, tensor.requires_grad
+
+
+def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
+    first = tensors[0]
+    name = str(first.dtype).removeprefix("torch.")
+    if first.layout != torch.strided or first.is_quantized or name not in dtypes.NUMBERS:
+        raise TypeError(f"it is {first.layout} {first.dtype}; only dense tensors are supported")
+    with torch.no_grad():
+        if len(tensors) == 1:
+            rows = first.to("cpu", copy=True, memory_format=torch.contiguous_format)[None]
+        else:
+            rows = torch.stack([t.cpu() for t in tensors] if first.is_cuda else list(tensors)).cpu()
+    dtype = dtypes.to_numpy(name)
+    if dtype.isbuiltin != 1:
+        rows = rows.view(getattr(torch, _INTEGERS[dtype.itemsize]))
+    tags = {"device": str(first.device)} | ({"grad": True} if first.requires_grad else {})
+    return rows.numpy(force=True).view(dtype), tags
+
+
+def make(array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
+    if array.dtype.isbuiltin == 1:
+        tensor = torch.from_numpy(array.copy())
+    else:
+        tensor = torch.from_numpy(array.view(_INTEGERS[array.itemsize]).copy())
+        tensor = tensor.view(getattr(torch, array.dtype.name))
+    if in_place and is_tensor(like) and (like.shape, like.dtype) == (tensor.shape, tensor.dtype):
+        with torch.no_grad():
+            return like.copy_(tensor)
+    if not tags.get("on_host"):
+        tensor = tensor.to(like.device if is_tensor(like) else _present(tags.get("device", "cpu")))
+    return tensor.requires_grad_() if tags.get("grad") else tensor
+
+
+def leaves(value: Any) -> None:
+    """PyTorch has no containers of its own in a state."""
+
+
+def _present(name: str) -> str:
+    """The device with this name, or the CPU if this machine has none."""
+    if name == "cpu":
+        return name
+    device = torch.device(name)
+    count = torch.get_device_module(device.type).device_count()
+    return name if (device.index or 0) < count else "cpu"

@@ -40,9 +40,8 @@ def opening(folder: Folder, sizes: Mapping[str, int], stream: Stream, offset: in
     earlier = rewind.as_earlier() if folder.is_remote else None
     # Whoever skips the earlier files needs their limits too.
     limits = (rewind.index.limits() if earlier else {}) | rewind.limits
-    return (
-        Header(stream.suffix, stream.name, offset, limits, len(marker), earlier).record() + marker
-    )
+    header = Header(stream.suffix, stream.name, offset, limits, len(marker), earlier)
+    return header.record() + marker
 
 
 class _Rewind:
@@ -93,8 +92,8 @@ class _Rewind:
             warnings.warn(
                 f"The curves in {self.index.folder} have a gap: {missing} of the "
                 f"{sum(wanted.values())} bytes that were logged before the checkpoint are missing. "
-                "An event file was cut short or deleted, or this is another folder. "
-                "Logging goes on.",
+                "An event file was cut short or deleted, or the checkpoint was made with another "
+                "logdir. Logging goes on.",
                 DamageWarning,
                 stacklevel=2,
             )

@@ -10,10 +10,13 @@ if TYPE_CHECKING:
     from trainers.evaluator import Evaluator
     from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
     from trainers.report import Report
+    from trainers.runs.fork import fork
     from trainers.seeding import set_seed
+    from trainers.sources import Arrays
     from trainers.trainer import Trainer
 
 __all__ = [
+    "Arrays",
     "EarlyStopping",
     "Evaluator",
     "NonFiniteError",
@@ -25,6 +28,7 @@ __all__ = [
     "TrainingError",
     "WeightHistograms",
     "default_device",
+    "fork",
     "gpu_count",
     "image_layout",
     "replica_loss",
@@ -35,6 +39,9 @@ _MODULES = {
     "devices": ("default_device", "gpu_count", "image_layout"),
     "engine.replicas": ("replica_loss",),
     "errors": ("NonFiniteError", "ResumeWarning", "TrainingError"),
+    "fitting": ("fit",),
+    "runs.fork": ("fork",),
+    "sources": ("Arrays",),
     "evaluator": ("Evaluator",),
     "hooks": ("EarlyStopping", "ProfilerWindow", "ReduceLROnPlateau", "WeightHistograms"),
     "report": ("Report",),

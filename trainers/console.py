@@ -27,18 +27,20 @@ def format_results(results: Mapping[str, float]) -> str:
 class Console:
     """Speaks on standard error, unless `quiet`, and keeps what it says in the folder's log."""
 
-    def __init__(self, quiet: bool) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool, folder: RunFolder | None) -> None:
+        self._quiet, self._log_folder = quiet, folder
         self._folder: RunFolder | None = None
         self._unwritten: list[str] = []
+        self._warned: set[str] = set()
         self._bar: rich.progress.Progress | None = None
         self._first: tuple[int, float] | None = None
         self._opened_at = self._line_at = self._bar_at = 0.0
         self._explained_skip = False
 
     @contextlib.contextmanager
-    def opened(self, folder: RunFolder | None) -> Iterator[None]:
-        self._folder, self._first = folder, None
+    def opened(self) -> Iterator[None]:
+        """Only what is said inside goes to the log."""
+        self._folder, self._first = self._log_folder, None
         self._opened_at = self._line_at = time.monotonic()
         try:
             yield
@@ -47,15 +49,17 @@ class Console:
             raise
         finally:
             if self._bar:
-                self._bar.stop()
+                with _without_terminal():
+                    self._bar.stop()
             self.write_log()
             self._folder = self._bar = None
 
     def say(self, message: str) -> None:
-        if self._bar:
-            self._bar.console.print(message, markup=False, highlight=False, soft_wrap=True)
-        elif not self._quiet:
-            print(message, file=sys.stderr, flush=True)
+        with _without_terminal():
+            if self._bar:
+                self._bar.console.print(message, markup=False, highlight=False, soft_wrap=True)
+            elif not self._quiet:
+                print(message, file=sys.stderr, flush=True)
         self._keep(message)
 
     def say_resumed(self, step: int, source: Source) -> None:
@@ -65,9 +69,11 @@ class Console:
         self.say(f"Resumed at step {step}{'' if source.is_empty else where}.")
         self.write_log()
 
-    def warn(self, message: str) -> None:
-        self._keep(f"Warning: {message}")
-        warnings.warn(message, ResumeWarning, stacklevel=2)
+    def warn(self, message: str, category: type[Warning] = ResumeWarning) -> None:
+        if message not in self._warned:
+            self._keep(f"Warning: {message}")
+            warnings.warn(message, category, stacklevel=2)
+            self._warned.add(message)
 
     def write_log(self) -> None:
         """Brings `train.log` up to date. A log that cannot be written must not end a run."""
@@ -108,7 +114,8 @@ class Console:
             self._bar = _start_bar()
         if self._bar:
             task = self._bar.task_ids[0]
-            self._bar.update(task, description=text, completed=done, total=total, refresh=True)
+            with _without_terminal():
+                self._bar.update(task, description=text, completed=done, total=total, refresh=True)
         if time.monotonic() - self._line_at >= _LINE_SECONDS:
             self._line_at = time.monotonic()
             (self._keep if self._bar else self.say)(text)
@@ -118,6 +125,11 @@ class Console:
             self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {message}\n")
             if not self._folder.is_remote:
                 self.write_log()
+
+
+def _without_terminal() -> contextlib.AbstractContextManager:
+    """A terminal that has hung up must not keep the run from saving."""
+    return contextlib.suppress(OSError)
 
 
 def _start_bar() -> rich.progress.Progress:

@@ -6,7 +6,16 @@ class TrainingError(RuntimeError):
 
 
 class NonFiniteError(TrainingError):
-    """The step returned NaN or infinity, or left it in a trainable variable."""
+    """The step returned NaN or infinity, or left it in a trainable variable.
+
+    Attributes:
+        step: The update that returned it, or after which the variable was checked.
+        key: The name of the result, or the variable's key.
+    """
+
+    def __init__(self, message: str = "", step: int | None = None, key: str | None = None) -> None:
+        super().__init__(message)
+        self.step, self.key = step, key
 
 
 class ResumeWarning(UserWarning):

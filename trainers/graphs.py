@@ -1,6 +1,8 @@
 """Reads what a traced function does off its graph."""
 
 import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,11 +16,48 @@ def components(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
+class Ops:
+    """The ops of a graph or of some `FunctionDef`s, with those of the functions that they call.
+
+    Attributes:
+        types: Those of all the ops.
+        used_types: Those of the ops that a result or an effect depends on.
+        called: The names of the compiled functions that are called.
+        callbacks: The tokens of the ops that call the user's Python.
+        drops_summaries: It calls `tf.summary`, and was traced with no writer for that.
+    """
+
+    def __init__(self, graph: tf.Graph | None = None, functions: Sequence[Any] = ()) -> None:
+        bodies = []  # Each one's nodes, its results, and the ops that it runs for their effect.
+        if graph:
+            definition = graph.as_graph_def()
+            functions = [*functions, *definition.library.function]
+            names = ([item.name for item in end] for end in (graph.outputs, graph.control_outputs))
+            bodies.append((definition.node, *names))
+        bodies += [(f.node_def, f.ret.values(), f.control_ret.values()) for f in functions]
+        self.used_types = {node.op for body in bodies for node in _needed(*body)}
+        nodes = [node for body, *_ in bodies for node in body]
+        self.types = {node.op for node in nodes}
+        self.called = {node.attr["f"].func.name for node in nodes if "PartitionedCall" in node.op}
+        self.called |= set() if graph else {function.signature.name for function in functions}
+        self.callbacks = {
+            node.attr["token"].s.decode()
+            for node in nodes
+            if "PyFunc" in node.op and "write_summary" not in node.name  # The writer's own.
+        }
+        self.drops_summaries = any(
+            re.search(r"write_summary[_\d]*/Const$", node.name) for node in nodes
+        ) and not any(re.match("Write.*Summary", op_type) for op_type in self.types)
+
+
 def op_types(graph: tf.Graph) -> set[str]:
     """The types of the ops in a graph and in the functions that it calls."""
-    definition = graph.as_graph_def()
-    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    return {node.op for body in bodies for node in body}
+    return Ops(graph).types
+
+
+def is_write(op_type: str) -> bool:
+    """Whether such an op changes the variable that is its first input."""
+    return bool(_WRITE.match(op_type))
 
 
 def written_variables(graph: tf.Graph) -> list[tf.Variable]:
@@ -36,7 +75,7 @@ def _is_written(handle: tf.Tensor) -> bool:
     if handle.dtype != tf.resource:
         return False
     for op in handle.consumers():
-        if _WRITE.match(op.type):
+        if is_write(op.type):
             return True
         if op.type == "Identity" and _is_written(op.outputs[0]):
             return True
@@ -45,3 +84,13 @@ def _is_written(handle: tf.Tensor) -> bool:
         ):
             return True
     return False
+
+
+def _needed(nodes: Sequence[Any], results: Iterable[str], effects: Iterable[str]) -> Iterator[Any]:
+    """The nodes whose values lead to a result or an effect. A random draw is no effect."""
+    unvisited = {node.name: node for node in nodes}
+    names = [*results, *(name for name in effects if "seed2" not in unvisited[name].attr)]
+    for name in names:
+        if node := unvisited.pop(name.partition(":")[0], None):
+            names += node.input
+            yield node

@@ -1,10 +1,9 @@
 """How far a run has come: its step, its running means, and what is still due."""
 
-import dataclasses
 import enum
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainers.errors import NonFiniteError
 from trainers.schedule import Cadence
@@ -21,8 +20,7 @@ class Phase(enum.IntEnum):
     """Also the summary and the evaluation that the last step of a run gets."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Due:
+class Due(NamedTuple):
     """What the cadences ask for after a step, and how much of that is done."""
 
     log: bool
@@ -39,14 +37,15 @@ class Progress:
         phase: How much of that step is done.
         evaluations: How many there were, provisional ones aside.
         eval: The results of the evaluation at `step`, if there was one.
-        stopped: A hook has ended the run.
+        stopped_by: The name of the hook that has ended the run, if one has.
     """
 
     def __init__(self) -> None:
         self.step, self.phase = 0, Phase.CONCLUDED
         self.evaluations = 0
         self.eval: dict[str, float] | None = None
-        self.stopped = False
+        self.stopped_by: str | None = None
+        self._reopened: dict[str, int] = {}  # How often, for each target.
         self._totals: dict[str, tuple[float, int]] = {}  # Sum and count since the last summary.
         self._logged: dict[str, float] = {}
 
@@ -62,9 +61,9 @@ class Progress:
                 first_bad += [(i, key, v) for i, v in enumerate(values) if not math.isfinite(v)][:1]
         if first_bad:
             index, key, value = min(first_bad)
+            step = self.step + index + 1
             raise NonFiniteError(
-                f"train_step returned {value} for {key!r} at step {self.step + index + 1}. "
-                f"Lower the learning rate, or exempt the key with allow_non_finite=[{key!r}]."
+                f"train_step returned {value} for {key!r} at step {step}.", step, key
             )
         self.step, self.phase, self.eval = self.step + count, Phase.UPDATED, None
 
@@ -83,13 +82,19 @@ class Progress:
         self.eval = results
         self.evaluations += not provisional
 
-    def record_report(self, *, logged: bool, stopped: bool) -> None:
+    def record_report(self, *, logged: bool, stopped_by: str | None) -> None:
         if logged:
             self._logged, self._totals = self.means(), {}
-        self.phase, self.stopped = Phase.REPORTED, stopped
+        self.phase, self.stopped_by = Phase.REPORTED, stopped_by
 
     def record_conclusion(self) -> None:
         self.phase = Phase.CONCLUDED
+
+    def reopen(self, target: str, times: int) -> bool:
+        """Lifts a stop, unless the run was reopened that many `times` for this target already."""
+        if lifts := bool(self.stopped_by) and self._reopened.get(target, 0) < times:
+            self.stopped_by, self._reopened[target] = None, times
+        return lifts
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -97,7 +102,9 @@ class Progress:
             "reported": self.step - (self.phase < Phase.REPORTED),
             "concluded": self.step - (self.phase < Phase.CONCLUDED),
             "evaluations": self.evaluations,
-            "stopped": self.stopped,
+            "stopped": bool(self.stopped_by),
+            "stopped_by": self.stopped_by,
+            "reopened": dict(self._reopened),
             "totals": {key: list(pair) for key, pair in self._totals.items()},
             "train": self._logged,
             "eval": self.eval,
@@ -106,5 +113,7 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.evaluations = state["step"], state["evaluations"]
         self.phase = Phase((state["reported"] == self.step) + (state["concluded"] == self.step))
-        self.stopped, self.eval, self._logged = state["stopped"], state["eval"], state["train"]
+        self.eval, self._logged = state["eval"], state["train"]
+        self.stopped_by = state.get("stopped_by", "A hook") if state["stopped"] else None
+        self._reopened = dict(state.get("reopened", {}))
         self._totals = {key: (total, count) for key, (total, count) in state["totals"].items()}

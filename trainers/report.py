@@ -1,7 +1,10 @@
 """What hooks are given, and what `Trainer.train` returns."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+import tensorflow as tf
 
 from summaries import SummaryWriter
 
@@ -21,6 +24,8 @@ class Report:
         provisional: This call is made only because the run ends here. Whatever the hook changes
             is undone, and what it logs is hidden if training continues.
         stopped: A hook has ended the run.
+        finished: The run has reached its target, or a hook has stopped it. It is False in what
+            `train` returns when `max_seconds` ran out first.
     """
 
     step: int
@@ -32,11 +37,12 @@ class Report:
     logdir: str | None = None
     provisional: bool = False
     stopped: bool = False
+    finished: bool = False
     _logs: bool = dataclasses.field(default=True, repr=False)
     _has_evaluator: bool = dataclasses.field(default=True, repr=False)
 
     def stop(self) -> None:
-        """Ends the run at this step, for good: the stop is saved with it."""
+        """Ends the run at this step, and saves that. `train(..., reopen=True)` goes on."""
         self.stopped = True
 
     def metric(self, name: str) -> float | None:
@@ -60,3 +66,16 @@ class Report:
 
 
 Hook = Callable[[Report], object]
+
+
+def hook_name(hook: Hook) -> str:
+    return getattr(hook, "__name__", type(hook).__name__)
+
+
+def hook_states(hooks: Iterable[Hook]) -> dict[str, list[Hook]]:
+    """The hooks that have state. They go by class, so that others can come and go."""
+    found = collections.defaultdict(list)
+    for hook in hooks:
+        if hasattr(hook, "state_dict") or isinstance(hook, tf.Module):
+            found[type(hook).__name__].append(hook)
+    return dict(found)

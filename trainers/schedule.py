@@ -14,7 +14,7 @@ LOOP_SECONDS = 0.5
 """How long a compiled loop should take. Signals and the progress bar wait for its end."""
 
 
-def _check_count(name: str, value: object, lowest: int) -> None:
+def check_count(name: str, value: object, lowest: int) -> None:
     if value is not None and (not isinstance(value, numbers.Integral) or int(value) < lowest):
         raise ValueError(f"{name} is {value!r}; give a whole number, {lowest} or more.")
 
@@ -29,7 +29,7 @@ class Cadence:
 
     def __post_init__(self) -> None:
         for name, every in vars(self).items():
-            _check_count(name, every, lowest=1)
+            check_count(name, every, lowest=1)
 
     def steps_to_next(self, step: int) -> float:
         gaps = (every - step % every for every in vars(self).values() if every)
@@ -51,7 +51,10 @@ class Target:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("Give either steps= or epochs=, as the total for the whole run.")
         for name, count in vars(self).items():
-            _check_count(name, count, lowest=0)
+            check_count(name, count, lowest=0)
+
+    def __str__(self) -> str:
+        return f"steps={self.steps}" if self.epochs is None else f"epochs={self.epochs}"
 
     def is_reached(self, step: int, source: Source) -> bool:
         if self.epochs is None:
@@ -72,20 +75,29 @@ class Target:
         if self.epochs is None:
             return self.steps
         if source.is_empty or source.length == math.inf:
-            raise ValueError(f"epochs is {self.epochs}, but this data never ends; give steps=.")
+            raise ValueError(
+                f"epochs is {self.epochs}, but this data never ends; give steps= (--steps)."
+            )
         return source.length and step + (self.epochs - source.epoch) * source.length - source.taken
 
 
 class Clock:
     """Everything that depends on time. It moves cuts and saves, and never a result."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_seconds: float | None = None) -> None:
+        if not (
+            max_seconds is None or (isinstance(max_seconds, numbers.Real) and max_seconds >= 0)
+        ):
+            raise ValueError(f"max_seconds is {max_seconds!r}; give a number, 0 or more.")
         self.loop_length = 1
         self._saved_at = time.monotonic()
+        self._deadline = self._saved_at + (math.inf if max_seconds is None else max_seconds)
+        self._has_trained = False
         self._steps = 0
         self._seconds = 0.0
 
     def record_loop(self, steps: int, seconds: float) -> None:
+        self._has_trained = True
         self._steps += steps
         self._seconds += seconds
         fitting = int(LOOP_SECONDS * steps / max(seconds, 1e-9))
@@ -102,6 +114,10 @@ class Clock:
 
     def record_save(self) -> None:
         self._saved_at = time.monotonic()
+
+    def time_is_up(self) -> bool:
+        """Never before the first step, or a job with a slow start would get nowhere."""
+        return self._has_trained and time.monotonic() >= self._deadline
 
     def save_is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= SAVE_SECONDS

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import importlib.metadata
 import json
 import os
 import platform
@@ -18,6 +19,7 @@ import tensorflow as tf
 from trainers.console import Console
 from trainers.errors import TrainingError
 from trainers.folder import RunFolder
+from trainers.tf_internals import ops_are_deterministic
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS")
 
@@ -26,25 +28,34 @@ class Settings:
     """What must stay the same for a resume, and the environment, which should for an exact one."""
 
     def __init__(
-        self, config: Any, mode: str, seed: int, replicas: int, allow_changes: bool
+        self, config: Any, mode: str, seed: int, replicas: int, allow_changes: bool, name: str
     ) -> None:
         self._given: dict[str, Any] = {"config": as_json(config), "mode": mode, "seed": seed}
-        self._replicas = replicas
-        self._allow_changes = allow_changes
+        self._replicas, self._name = replicas, name
+        self.allow_changes = allow_changes
         self._in_effect = False
 
-    def compare(self, record: Mapping[str, Any], folder: RunFolder | None, out: Console) -> None:
-        """Refuses or announces what is not as in a checkpoint's record."""
+    def compare(self, record: Mapping[str, Any], out: Console) -> str:
+        """Refuses or announces what is not as in a checkpoint's record, and returns the changes."""
         self._in_effect = False
         if changes := "; ".join(differences(record["settings"], self._given)):
-            if not self._allow_changes:
+            if not self.allow_changes:
                 raise TrainingError(
-                    f"The run{f' in {folder}' if folder else ''} has other settings: {changes}. "
+                    f"The run in {self._name} has other settings: {changes}. "
                     "Use another logdir, or go on with allow_changes=True (--allow-changes)."
                 )
             out.say(f"Continuing with changed settings: {changes}.")
-        if changes := "; ".join(differences(record["environment"], environment(self._replicas))):
-            out.warn(f"The resume may not be bit-exact: {changes}.")
+        now = environment(self._replicas)
+        later = {key: now[key] for key in ("stepkeeper", "op determinism")}  # Format 1 lacks them.
+        before = later | record["environment"]
+        if outside := "; ".join(differences(before, now)):
+            out.warn(f"The resume may not be bit-exact: {outside}.")
+        return changes
+
+    def new_numbers(self, record: Mapping[str, Any]) -> set[float]:
+        """The floats in the config that a record's config does not have."""
+        now, before = (tf.nest.flatten(s["config"]) for s in (self._given, record["settings"]))
+        return {value for value in now if isinstance(value, float) and value not in before}
 
     def take_effect(self, folder: RunFolder | None) -> None:
         """Records the config, before the first step that runs under it."""
@@ -90,6 +101,7 @@ def environment(replicas: int) -> dict[str, Any]:
     gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
+        "stepkeeper": _version(),
         "tensorflow": tf.__version__,
         "keras": keras.__version__,
         "numpy": np.__version__,
@@ -97,8 +109,15 @@ def environment(replicas: int) -> dict[str, Any]:
         "gpus": [details.get("device_name") for details in gpus],
         "threads": tf.config.threading.get_intra_op_parallelism_threads() or cores,
         "replicas": replicas,
+        "op determinism": ops_are_deterministic(),
         **{name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ},
     }
+
+
+@functools.cache
+def _version() -> str | None:
+    found = importlib.metadata.distributions(name="stepkeeper")  # None in a bare checkout.
+    return next((distribution.version for distribution in found), None)
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _earlier: dict[int, Any] = {}  # The handlers that ours stand in for.
 
 
@@ -21,9 +22,10 @@ class Abandoned(BaseException):
 
 
 class Signals:
-    """Takes over SIGINT, SIGTERM and SIGUSR1 for one call of `train`.
+    """Takes over the signals that ask a job to end, for one call of `train`.
 
-    Off the main thread, where Python allows no handlers, it does nothing.
+    Off the main thread, where Python allows no handlers, it does nothing. A signal that is ignored,
+    as SIGHUP is under `nohup`, stays so.
 
     Args:
         may_abandon: False where cutting work short would leave other processes waiting.
@@ -89,7 +91,8 @@ class Signals:
 
     def _deliver(self) -> None:
         number, self.received = self.received, 0
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):  # After SIGHUP, the terminal is gone.
+            sys.stdout.flush()
         if threading.current_thread() is threading.main_thread():
             signal.raise_signal(number)
         # The earlier handler has returned, but the caller must not take the run for finished.

@@ -1,13 +1,23 @@
-"""The private TensorFlow names that the Trainer needs. A test fails if any of them changes."""
+"""The private names of TensorFlow and Keras that the Trainer needs. Each is under a test."""
 
 import contextlib
+import gc
+import inspect
 import random
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework import config, op_callbacks
+from tensorflow.python.ops import summary_ops_v2
+
+Outputs = Sequence[tf.Tensor]
+
+_KERAS_GENERATOR = "global_seed_generator"
 
 
 @contextlib.contextmanager
@@ -26,34 +36,141 @@ def temporary_seed(seed: int) -> Iterator[None]:
         eager._seed, eager._rng = before
 
 
-@contextlib.contextmanager
-def recorded_op_types() -> Iterator[set[str]]:
-    """Collects the types of the ops that this thread runs inside."""
-    types: set[str] = set()
-
-    with _calling_back(lambda op_type, *_, **__: types.add(tf.compat.as_str(op_type))):
-        yield types
-
-
-def replacing_ops(
-    op_type: str, replace: Callable[[Sequence[tf.Tensor]], tf.Tensor | None]
-) -> contextlib.AbstractContextManager:
-    """In graphs that are traced inside, lets `replace(inputs)` stand in for such an op's output."""
-
-    def callback(found: str, inputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
-        output = replace(inputs) if found == op_type and graph is not None else None
-        return None if output is None else [output]
-
-    return _calling_back(callback)
+def clear_kernel_cache() -> None:
+    """Makes each eager random op start its sequence again."""
+    context.context().clear_kernel_cache()
 
 
 @contextlib.contextmanager
-def _calling_back(callback: Callable) -> Iterator[None]:
+def keras_generator(generator: keras.random.SeedGenerator) -> Iterator[None]:
+    """Has this thread's unseeded calls of `keras.random` draw from `generator`."""
+    before = global_state.get_global_attribute(_KERAS_GENERATOR)
+    global_state.set_global_attribute(_KERAS_GENERATOR, generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_KERAS_GENERATOR, before)
+
+
+def ops_are_deterministic() -> bool:
+    return config.is_op_determinism_enabled()
+
+
+def is_compiling_with_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def has_summary_writer() -> bool:
+    """Whether `tf.summary` calls have somewhere to go."""
+    return summary_ops_v2.has_default_writer()
+
+
+@contextlib.contextmanager
+def intercepting_ops(see: Callable[[str, Sequence, Outputs, Any], Any]) -> Iterator[None]:
+    """Calls `see(type, inputs, outputs, attrs)` after each op that this thread runs or traces inside.
+
+    While tracing, what it returns stands in for the outputs.
+    """
+
+    def callback(op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        return see(tf.compat.as_str(op_type), inputs, outputs or (), attrs) or outputs
+
     op_callbacks.add_op_callback(callback)
     try:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+def reroute(tensor: tf.Tensor, replacement: tf.Tensor) -> None:
+    """Makes the ops that take `tensor` take `replacement`."""
+    for op in tensor.consumers():
+        for index, given in enumerate(list(op.inputs)):
+            if given is tensor:
+                op._update_input(index, replacement)
+
+
+def live_variables() -> list[tf.Variable]:
+    """Every variable of this process that holds a value."""
+    # By exact class, as `assign` returns aliases and distributed variables have components.
+    kinds = ("ResourceVariable", "UninitializedVariable")
+    return [
+        candidate
+        for candidate in gc.get_objects()
+        if type(candidate).__name__ in kinds
+        and hasattr(getattr(candidate, "handle", None), "numpy")  # It is of no graph.
+        and tf.raw_ops.VarIsInitializedOp(resource=candidate.handle)
+    ]
+
+
+def function_library(name: str) -> list[Any]:
+    """The `FunctionDef` of a function that was called eagerly, and of all that it calls."""
+    found, names = {}, [name]
+    for name in names:
+        if name not in found and context.context().has_function(name):
+            found[name] = definition = context.context().get_function_def(name)
+            names += [a.func.name for node in definition.node_def for a in node.attr.values()]
+    return list(found.values())
+
+
+def forget_traces(called: Collection[str]) -> None:
+    """Makes the `tf.function`s behind these compiled functions run their Python again."""
+    names = {m[1] for name in called if (m := re.fullmatch(r"__[a-z]+_(.*)_\d+", name))}
+    for candidate in gc.get_objects() if names else ():
+        if tf.__internal__.function.Function in type(candidate).__mro__:
+            cache = vars(candidate).get("_function_cache")
+            if cache and any(concrete.graph.name in names for concrete in cache.values()):
+                cache.clear()
+
+
+def running_callback() -> str | None:
+    """The token of the `tf.numpy_function` or `tf.py_function` that this thread is inside."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "__call__" and "token" in frame.f_locals):
+        frame = frame.f_back
+    return frame and frame.f_locals["token"]
+
+
+def is_vectorizing() -> bool:
+    """Whether `tf.vectorized_map` is tracing its body, which it then runs once for all rows."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_pfor_impl":
+        frame = frame.f_back
+    return frame is not None and "converter" not in frame.f_locals
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
+    """Their exponential moving averages, if the optimizer keeps any."""
+    return getattr(optimizer, "_model_variables_moving_average", [])
+
+
+def optimizer_scope(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager:
+    return optimizer._distribution_strategy.scope()
+
+
+def unbuild(optimizer: keras.Optimizer) -> None:
+    """Drops the variables that an optimizer's `build` has made, so that it can be built again."""
+    builds = [
+        inspect.unwrap(vars(c)["build"]) for c in type(optimizer).__mro__ if "build" in vars(c)
+    ]
+    rebuilt = {name for build in builds for name in build.__code__.co_names}
+    rebuilt -= {"_iterations", "_learning_rate"}
+    kept = {id(value) for name, value in vars(optimizer).items() if name not in rebuilt}
+    dropped = {id(v): v for v in optimizer._variables if id(v) not in kept}
+    for variable in dropped.values():
+        optimizer._tracker.untrack(variable)
+    for name, value in list(vars(optimizer).items()):
+        if id(value) in dropped:
+            delattr(optimizer, name)
+        elif isinstance(value, list) and any(id(item) in dropped for item in value):
+            setattr(optimizer, name, [])
+    optimizer._trainable_variables, optimizer._trainable_variables_indices = [], {}
+    optimizer.built = False
 
 
 def read_only_inputs(op: tf.Operation) -> list[int] | None:

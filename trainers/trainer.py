@@ -1,38 +1,43 @@
 """The Trainer: the whole outer loop, and the order of things after a step."""
 
-import collections
 import contextlib
 import dataclasses
+import hashlib
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from checkpointing import Checkpoint, CheckpointError, Keep, Snapshot
+from checkpointing import Checkpoint, Inventory, Keep, Snapshot
 from summaries import SummaryWriter
+from trainers import hyperparameters
+from trainers.checkpointer import OWN, Checkpointer
+from trainers.checks import explain, machine
 from trainers.checks.audit import Audit
-from trainers.checks.finite import FiniteCheck
+from trainers.checks.finite import check_finite
+from trainers.checks.repeats import Repeats
 from trainers.console import Console, format_results
 from trainers.engine import ordered_sums
 from trainers.engine.engine import Engine
+from trainers.engine.randomness import Randomness
 from trainers.engine.strategies import place
-from trainers.errors import NonFiniteError, TrainingError
-from trainers.evaluator import EvaluationContext
+from trainers.errors import NonFiniteError
+from trainers.evaluator import Evaluate, EvaluationContext, by_prefix
 from trainers.folder import RunFolder
 from trainers.progress import Due, Phase, Progress
-from trainers.report import Hook, Report
+from trainers.report import Hook, Report, hook_name, hook_states
 from trainers.results import as_floats
-from trainers.resume import OWN, RECORD, Checkpointer
-from trainers.schedule import Cadence, Clock, Target, finished_epochs
-from trainers.seeding import current_seed, derive_seed, temporary_seeds
+from trainers.resume import Resumer
+from trainers.schedule import Cadence, Clock, Target, check_count, finished_epochs
+from trainers.seeding import current_seed, derive_seed
 from trainers.settings import Settings
 from trainers.signals import Abandoned, Signals
-from trainers.sources import open_source
-
-Evaluate = Callable[[], Mapping[str, Any] | None]
+from trainers.sources import Source, open_source
+from trainers.tracing import Tracer
 
 
 class Trainer:
@@ -40,11 +45,12 @@ class Trainer:
 
     Args:
         train_step: Takes a batch, updates the state, and returns a dict of scalars.
-        data: A `tf.data.Dataset`, a re-iterable of batches, a function from the epoch number to
-            either, or None for a step that needs no data.
+        data: `Arrays`, a `tf.data.Dataset`, a loader or another re-iterable of batches, a function
+            from the epoch number to one of those, or None for a step that needs no data.
         state: Everything that the step changes, by name, as `CheckpointManager` takes it.
         logdir: The run's folder or URL. None trains without writing.
-        evaluate: Returns a dict of scalars, as an `Evaluator` does.
+        evaluate: Returns a dict of scalars, as an `Evaluator` does. A dict of such callables puts
+            each one's results under its name, as in `test/loss`.
         hooks: Called with a `Report` at log and evaluation steps. A hook's `state_dict` is saved,
             and its `close` is called when `train` ends, where it has them.
         log_every: Steps between summaries. None is each epoch's end.
@@ -55,7 +61,8 @@ class Trainer:
         strategy: The `tf.distribute.Strategy` in whose scope the state was made.
         peer_timeout: Under parameter servers, the seconds to wait for a task that is silent.
         config: A dict or dataclass of the settings that define the run.
-        allow_changes: Resume although the config, the mode or the seed has changed.
+        allow_changes: Resume although the config, the mode or the seed has changed. An optimizer
+            or a hook that the checkpoint does not fit then starts afresh.
         allow_non_finite: Keys of the step's results that may be NaN or infinite.
         quiet: Print nothing.
 
@@ -74,7 +81,7 @@ class Trainer:
         state: Mapping[str, Any],
         *,
         logdir: str | os.PathLike[str] | None = None,
-        evaluate: Evaluate | None = None,
+        evaluate: Evaluate | Mapping[str, Evaluate] | None = None,
         hooks: Iterable[Hook] = (),
         log_every: int | None = 100,
         evaluate_every: int | None = None,
@@ -88,155 +95,232 @@ class Trainer:
         allow_non_finite: Collection[str] = (),
         quiet: bool = False,
     ) -> None:
-        self._hooks = list(hooks)
-        _check_arguments(train_step, state, evaluate, self._hooks)
-        self._evaluator, self._ranked_by, self._mode = evaluate, keep.metric, mode
+        self._hooks, self._evaluators = list(hooks), by_prefix(evaluate)
+        _check_arguments(train_step, state, self._evaluators, self._hooks)
+        self._ranked_by, self._mode = keep.metric, mode
         self._exempt = [allow_non_finite] if isinstance(allow_non_finite, str) else allow_non_finite
         self._cadence = Cadence(log_every, evaluate_every, save_every)
         self._placement = placement = place(strategy, mode, peer_timeout)
-        self._seed = current_seed()
+        self._seed = seed = current_seed()
 
         folder = None if logdir is None else RunFolder(logdir)
         self._folder = folder if placement.is_chief else None  # Only the chief writes.
+        self._logdir = self._folder.location if self._folder else None
+        self.state = state
         self.writer = SummaryWriter(self._folder / "train" if self._folder else None)
         self.eval_writer = SummaryWriter(self._folder / "eval" if self._folder else None)
         with placement.scope():
-            self.rng = tf.random.Generator.from_seed(derive_seed(self._seed, "rng"), alg="philox")
+            self.rng = tf.random.Generator.from_seed(derive_seed(seed, "rng"), alg="philox")
             self.step_tensor = tf.Variable(0, dtype=tf.int64, trainable=False, name="step")
-        self.state = state
-        own = {"rng": self.rng, "writer": self.writer, "eval_writer": self.eval_writer}
-        self._state = {**state, OWN: own | {"hooks": _with_state(self._hooks)}}
 
         counters = [self.step_tensor, self.writer.step_tensor]
-        self._console = console = Console(quiet or not placement.is_chief)
+        self._console = console = Console(quiet or not placement.is_chief, self._folder)
         self._signals = Signals(may_abandon=not placement.has_peers)
-        self._progress, self._clock = Progress(), Clock()
-        self._settings = Settings(config, mode, self._seed, placement.replicas, allow_changes)
-        self._source = open_source(data, self._seed, console, placement.own_rows)
-        self._engine = Engine(train_step, mode, placement, counters)
-        self._audit = Audit(self._state, counters, console.warn)
-        self._check_finite = FiniteCheck()
+        self._progress, self._clock = self._new_progress(), Clock()
+        self._settings = Settings(
+            config, mode, seed, placement.replicas, allow_changes, f"{folder}"
+        )
+        self._source = self._open_source(data)
+        self._randomness = Randomness(seed, strategy)
+        self._engine = Engine(train_step, mode, placement, self._randomness, counters)
+        self._audit = Audit([*counters, self._randomness.variable], console.warn)
+        self._tracer = Tracer(
+            train_step, self._engine, self._source, self._audit, self.writer, console
+        )
+        self._repeats = Repeats(console, may_differ=allow_changes)
         self._checkpointer = Checkpointer(folder, keep, placement)
-        self._has_trained = self._ended_well = False
+        self._resumer = Resumer(
+            self._checkpointer,
+            self._progress,
+            self._source,
+            self._settings,
+            self._tracer,
+            self._signals,
+            console,
+            self._prepare_step,
+        )
 
-    def train(self, steps: int | None = None, *, epochs: int | None = None) -> Report:
+    def train(
+        self,
+        steps: int | None = None,
+        *,
+        epochs: int | None = None,
+        max_seconds: float | None = None,
+        reopen: bool = False,
+    ) -> Report:
         """Trains until the whole run has had `steps` steps or `epochs` epochs.
 
         It resumes from the latest checkpoint, and does nothing if the run is already there.
-        SIGTERM, SIGUSR1 and Ctrl-C first save the run, and then take their usual course.
+        Ctrl-C, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 first save the run, and then take their course.
+
+        Args:
+            max_seconds: Save and return once this call has taken so long. The next call goes on.
+            reopen: Go on although a hook has stopped the run.
+
+        Returns:
+            The run at its last step. `finished` is False if the time ran out first.
 
         Raises:
             NonFiniteError: A result or a trainable variable is NaN or infinite.
             TrainingError: The run could not be resumed as it is, now or later.
         """
-        target, self._clock = Target(steps, epochs), Clock()
-        with self._signals.held_back(), contextlib.suppress(Abandoned), self._running():
-            seen = self._progress.step, self._progress.phase
+        target, self._clock = Target(steps, epochs), Clock(max_seconds)
+        progress = self._progress
+        with (
+            self._signals.held_back(),
+            contextlib.suppress(Abandoned),
+            self._running(target, reopen),
+        ):
+            at_start = progress.step, progress.phase
             while True:
                 with contextlib.suppress(Abandoned):  # The run is saved with what is left to do.
                     self._finish_step(target)
-                received, overdue = self._agree_with_peers()
-                ends = bool(received) or self._is_over(target)
-                if (self._progress.step, self._progress.phase) != seen:
+                received, time_is_up, overdue = self._agree_with_peers()
+                ends = bool(received) or time_is_up or self._is_over(target)
+                if is_new := (progress.step, progress.phase) != at_start:
                     self._save_if_due(forced=ends or overdue)
                 if ends:
                     break
+                self._resumer.begin_steps(self._folder)
                 self._run_steps(target)
-            if received:
-                name = signal.Signals(received).name
-                self._console.say(f"Stopping at step {self._progress.step} on {name}.")
-        return self._report()
+            self._say_why_it_ends(target, received, is_new, reopen)
+        return dataclasses.replace(self._report(), finished=self._is_over(target))
 
     def evaluate(self) -> dict[str, float]:
         """Evaluates the state as it is now, without changing it or writing the results."""
-        if self._evaluator is None:
+        if not self._evaluators:
             raise ValueError("This Trainer has nothing to evaluate; make it with evaluate=.")
-        context = EvaluationContext(
-            self._mode, self._placement, self._progress.evaluations, self._poll_signals
-        )
-        # Even with training=False, Keras's recurrent layers advance their dropout seeds.
-        before = Snapshot(self._state)
-        try:
-            with self._observing(), context.entered(), self._signals.abandoning():
-                results = as_floats(self._evaluator(), "evaluate")
-        except Abandoned:
-            before.restore()
-            raise
-        before.restore(writers=False)
+        results: dict[str, float] = {}
+        for prefix, evaluate in self._evaluators.items():
+            # Even with training=False, Keras's recurrent layers advance their dropout seeds.
+            before = self._snapshot()
+            try:
+                with self._observing("evaluate", before.inventory), self._signals.abandoning():
+                    found = as_floats(evaluate(), "evaluate")
+            except BaseException:
+                before.restore()
+                raise
+            before.restore(writers=False)
+            results |= {prefix + key: value for key, value in found.items()}
         return results
+
+    def replay(self, step: int) -> Any:
+        """Brings the state to where it was just before update `step`, and returns that one's batch.
+
+        It restores the last checkpoint before that step, or starts from the beginning, and trains
+        from there with evaluations and hooks. It writes nothing, so it may run beside the job. A
+        later call of `train` goes on from the newest checkpoint.
+        """
+        check_count("step", step, lowest=1)
+        with self._replaying(step) as edits:
+            while True:
+                self._report_step()
+                while edits and edits[0].step <= self._progress.step:
+                    hyperparameters.assign(Inventory(self._state), edits.pop(0).new)
+                    self._notice_changes()
+                if self._progress.step >= step - 1:
+                    break
+                self._run_steps(Target(min([step - 1, *(edit.step for edit in edits)]), None))
+            self.step_tensor.assign(step)
+            return self._source.peek()
+
+    def explain(self, step: int) -> str:
+        """Replays the run, and says where update `step` first becomes NaN or infinite.
+
+        That is the batch, with its rows, or else the first op that makes such a value. The state
+        is left as `replay` leaves it.
+        """
+        batch = self.replay(step)
+
+        def update(see: Callable) -> dict[str, float]:
+            with self._muted(), ordered_sums.while_running():
+                return self._tracer.run_watched(self._state, batch, step, see)
+
+        return explain.explain(step, batch, self._state, update, self._exempt)
 
     # Starting and ending.
 
+    @property
+    def _state(self) -> dict[str, Any]:
+        """All that a checkpoint holds."""
+        own = {"rng": self.rng, "writer": self.writer, "eval_writer": self.eval_writer}
+        return {**self.state, OWN: own | {"hooks": hook_states(self._hooks)}}
+
+    def _open_source(self, data: Any) -> Source:
+        return open_source(data, self._seed, self._console, self._placement.own_rows)
+
+    def _new_progress(self) -> Progress:
+        return Progress()
+
+    def _start_from(self, checkpoint: Checkpoint | None) -> None:
+        self._resumer.start_from(checkpoint)
+
+    def _prepare_step(self) -> None:
+        self._tracer.prepare(self._state)
+
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, target: Target, reopen: bool) -> Iterator[None]:
         """Locks the folder and resumes. On leaving, all that was logged and saved is durable."""
-        ended_well, self._ended_well = self._ended_well, False
-        with (
-            self._placement.running(),
-            ordered_sums.while_running(),
-            self._checkpointer.locked(self._state),
-            self._console.opened(self._folder),
-        ):
-            # After a call that ended well, memory is as good as the checkpoint, and may hold
-            # changes that the user has made since.
-            if not (ended_well and self._checkpointer.is_current()):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._placement.running())
+            stack.enter_context(ordered_sums.while_running())
+            if not stack.enter_context(self._resumer.training(self._state, target, reopen)):
                 self._start_from(self._checkpointer.open_newest())
+            for problem in machine.problems():
+                self._console.warn(problem)
+            self._program = self._tracer.describe_step()
+            checked = None if self._placement.is_remote else self._folder
+            conditions = self._conditions(Inventory(self._state))
+            stack.enter_context(self._repeats.watching(checked, self._progress.step, conditions))
+            stack.callback(self._close)
             try:
                 yield
             except NonFiniteError as error:
-                last = "There is no checkpoint to go back to."
-                if (saved := self._checkpointer.saved_step) is not None:
-                    last = f"The last good checkpoint is step {saved}."
-                raise NonFiniteError(f"{error} {last}") from None
-            finally:
-                self._close()
-        self._ended_well = True
+                raise explain.with_advice(error, self._checkpointer.saved_step) from None
 
-    def _start_from(self, checkpoint: Checkpoint | None) -> None:
-        if checkpoint is None:
-            if self._has_trained:
-                raise TrainingError(
-                    "An earlier call of train() failed in the middle of its steps, and there is no "
-                    "checkpoint to go back to. Make the model and the Trainer anew."
-                )
-            self._source.prepare()
-            self._prepare_step()
-            self._checkpointer.restore(None)
-            return
-        # The record says how to rebuild the data, the data builds the model, and only then is
-        # there a place for the rest.
-        record = checkpoint.state_dict(RECORD)
-        self._settings.compare(record, self._folder, self._console)
-        self._progress.load_state_dict(record)
-        with self._signals.abandoning():
-            self._source.seek(record)
-        self._prepare_step()
-        try:
-            self._checkpointer.restore(checkpoint)
-        except CheckpointError:
-            if self._engine.is_compiled:
-                raise
-            # An eager step builds its layers only by running. The restore undoes its effects.
-            with self.writer.record_every(2**62):
-                self._engine.run_once(self._source.example(), self._progress.step)
-            self._checkpointer.restore(checkpoint)
-        self._console.say_resumed(self._progress.step, self._source)
+    @contextlib.contextmanager
+    def _replaying(self, step: int) -> Iterator[list]:
+        self._clock = Clock()
+        with contextlib.ExitStack() as stack:
+            for context in (self._placement.running(), ordered_sums.while_running(), self._muted()):
+                stack.enter_context(context)
+            stack.callback(setattr, self, "_logdir", self._logdir)
+            self._logdir = self._logdir and stack.enter_context(tempfile.TemporaryDirectory())
+            stack.callback(self._close_hooks)
+            yield stack.enter_context(self._resumer.replaying(self._state, step))
 
-    def _prepare_step(self) -> None:
-        """Audits a compiled step as it is traced, and an eager one at its first call."""
-        if self._engine.is_compiled:
-            self._audit.read_graph(lambda: self._engine.trace(self._source.batch_spec()))
-        else:
-            self._engine.watch_next_step(self._audit.watching())
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
+        with self.writer.record_every(2**62), self.eval_writer.record_every(2**62):
+            yield
+
+    def _close_hooks(self) -> None:
+        for hook in self._hooks:
+            getattr(hook, "close", lambda: None)()
 
     def _close(self) -> None:
         try:
-            for hook in self._hooks:
-                getattr(hook, "close", lambda: None)()
+            self._close_hooks()
         finally:
-            self.writer.global_step = self.eval_writer.global_step = self._progress.step
+            self._show_step_to_user()
             self.writer.sync()
             self.eval_writer.sync()
+
+    def _say_why_it_ends(self, target: Target, received: int, is_new: bool, reopen: bool) -> None:
+        step, stopped_by = self._progress.step, self._progress.stopped_by
+        if received or not self._is_over(target):
+            self._checkpointer.wait()
+            why = f"on {signal.Signals(received).name}" if received else "as the time is up"
+            kept = self._checkpointer.saved_step == step
+            saved = " The run is saved; run the same command again to go on." * kept
+            self._console.say(f"Stopping at step {step} {why}.{saved}")
+        elif is_new:
+            return
+        elif stopped_by and not target.is_reached(step, self._source):
+            how = "use a higher target" if reopen else "use reopen=True (--reopen)"
+            self._console.say(f"{stopped_by} stopped this run at step {step}. To go on, {how}.")
+        elif step:
+            self._console.say(f"The run is at step {step}, so there is nothing to do for {target}.")
 
     # The loop.
 
@@ -244,34 +328,44 @@ class Trainer:
         """Runs steps until the next thing is due, or the clock asks for a cut."""
         progress, before = self._progress, self._progress.step
         self._source.prepare()
+        if not self._tracer.is_ready:
+            self._prepare_step()
         last = target.last_step(before, self._source)
         room = min(self._cadence.steps_to_next(before), target.steps_left(before))
-        self._has_trained = True
-        self._settings.take_effect(self._folder)
-        started = time.perf_counter()
-        count = int(min(room, self._clock.loop_length))
-        for done, results in self._engine.run(self._source, before + 1, count):
-            progress.add(done, results, self._exempt)
+        count, started = int(min(room, self._clock.loop_length)), time.perf_counter()
+        with self._tracer.running():
+            for done, results in self._engine.run(self._source, before + 1, count):
+                self._repeats.add("train", progress.step + 1, results)
+                progress.add(done, results, self._exempt)
         self._clock.record_loop(progress.step - before, time.perf_counter() - started)
-        self._console.show_steps(progress.step, last, progress.means())
+        self._show_steps(last)
+
+    def _show_steps(self, last: float | None) -> None:
+        self._console.show_steps(self._progress.step, last, self._progress.means())
 
     def _finish_step(self, target: Target) -> None:
-        """Evaluates, calls the hooks and logs, as far as that is due and not yet done."""
-        progress, due = self._progress, self._due()
-        if due.done is Phase.UPDATED:
-            if due.evaluate:
-                progress.record_evaluation(self.evaluate(), provisional=False)
+        """Does what is due after a step and not yet done."""
+        self._report_step()
+        is_last = self._is_over(target) and not self._resumer.is_past
+        if is_last and self._progress.phase < Phase.CONCLUDED:
+            self._conclude(logged=self._due().log)
+            self._progress.record_conclusion()
+
+    def _report_step(self) -> None:
+        """Evaluates, calls the hooks and logs, as far as the cadences ask for it."""
+        progress, due, stopped_by = self._progress, self._due(), None
+        if due.done is not Phase.UPDATED:
+            return
+        if due.evaluate:
+            progress.record_evaluation(results := self.evaluate(), provisional=False)
+            self._repeats.add("eval", progress.step, {k: [v] for k, v in results.items()})
+        if due.log or due.evaluate:
             report = self._report(logs=due.log)
-            if due.log or due.evaluate:
-                self._call_hooks(report)
-                self._write(report, logs=due.log, evaluated=due.evaluate)
-            progress.record_report(logged=due.log, stopped=report.stopped)
-            if report.stopped:
-                self._console.say(f"A hook stopped the run at step {progress.step}.")
-        ends_here = self._is_over(target) and not target.is_passed(progress.step, self._source)
-        if ends_here and due.done < Phase.CONCLUDED:
-            self._conclude(logged=due.log)
-            progress.record_conclusion()
+            stopped_by = self._call_hooks(report)
+            self._write(report, logs=due.log, evaluated=due.evaluate)
+        progress.record_report(logged=due.log, stopped_by=stopped_by)
+        if stopped_by:
+            self._console.say(f"{stopped_by} stopped the run at step {progress.step}.")
 
     def _conclude(self, *, logged: bool) -> None:
         """Adds what the last step lacks of a summary and an evaluation, provisionally.
@@ -280,12 +374,13 @@ class Trainer:
         here hides these points, and goes on as if it had never ended.
         """
         was_evaluated = self._progress.eval is not None
-        evaluates = self._evaluator is not None and not was_evaluated
+        evaluates = bool(self._evaluators) and not was_evaluated
         if logged and not evaluates:
             return
-        before = Snapshot(self._state)
+        before = self._snapshot()
         if evaluates:
             self._progress.record_evaluation(self.evaluate(), provisional=True)
+        values = hyperparameters.attributes(before.inventory)
         report = self._report(logs=not logged, provisional=True)
         if not (logged or was_evaluated):
             self._call_hooks(report)
@@ -294,6 +389,8 @@ class Trainer:
             self._call_hooks(dataclasses.replace(report, writer=SummaryWriter(None)))
         self._write(report, logs=not logged, evaluated=evaluates)
         before.restore()
+        hyperparameters.assign(before.inventory, values)
+        self._tracer.notice(self._state, before.inventory)
 
     def _save_if_due(self, *, forced: bool) -> None:
         progress, due, ranking = self._progress, self._due(), {}
@@ -302,34 +399,50 @@ class Trainer:
             if (value := report.metric(self._ranked_by)) is not None:
                 ranking[self._ranked_by] = value
         if forced or ranking or due.save:
-            self._check_finite(self._state, progress.step)
-            record = progress.state_dict() | self._source.state_dict() | self._settings.state_dict()
+            found = Inventory(self._state)
+            check_finite(found, progress.step)
+            self._tracer.notice_steps(found)
+            record = self._resumer.record(found, self._audit.written)
             record["copies"] = self._placement.gather_copies(self._state, self._audit.written)
+            self._repeats.mark_save(progress.step, self._conditions(found))
             self._checkpointer.save(progress.step, record, (progress.eval or {}) | ranking)
             self._clock.record_save()
 
     def _due(self) -> Due:
         due = self._progress.due(self._cadence, self._source.between_epochs)
-        return due if self._evaluator is not None else dataclasses.replace(due, evaluate=False)
+        return due if self._evaluators or not due.evaluate else due._replace(evaluate=False)
 
     def _is_over(self, target: Target) -> bool:
-        return self._progress.stopped or target.is_reached(self._progress.step, self._source)
+        ended = bool(self._progress.stopped_by) or self._resumer.is_past
+        return ended or target.is_reached(self._progress.step, self._source)
 
-    def _agree_with_peers(self) -> tuple[int, bool]:
-        """The signal and whether a timed save is due. Peers must act alike, whatever they saw."""
-        overdue = self._cadence.save_every is None and self._clock.save_is_due()
-        received, late, shortest = self._placement.highest(
-            self._signals.received, overdue, -self._clock.loop_length
+    def _agree_with_peers(self) -> tuple[int, bool, bool]:
+        """The signal, whether the time is up, and whether a timed save is due.
+
+        Peers must act alike, whatever they saw.
+        """
+        clock = self._clock
+        overdue = self._cadence.save_every is None and clock.save_is_due()
+        received, time_is_up, late, shortest = self._placement.highest(
+            self._signals.received, clock.time_is_up(), overdue, -clock.loop_length
         )
-        self._clock.limit_loop(-shortest)
+        clock.limit_loop(-shortest)
         self._signals.adopt(received)
-        return received, bool(late)
+        return received, bool(time_is_up), bool(late)
 
     def _poll_signals(self) -> None:
         if self._placement.highest(self._signals.received)[0]:
             raise Abandoned
 
-    # Hooks and summaries.
+    def _conditions(self, found: Inventory) -> str:
+        """A hash of all that was chosen for the coming steps. Texts may be generated names."""
+        values = [(k, v) for k, v in hyperparameters.read(found).items() if not isinstance(v, str)]
+        observers = [*map(hook_name, self._hooks), *self._evaluators]
+        cadence = self._cadence.log_every, self._cadence.evaluate_every
+        chosen = [self._settings.state_dict(), self._program, values, observers, cadence]
+        return hashlib.blake2b(repr(chosen).encode(), digest_size=8).hexdigest()
+
+    # Evaluations, hooks and summaries.
 
     def _report(self, *, logs: bool = True, provisional: bool = False) -> Report:
         progress = self._progress
@@ -340,29 +453,58 @@ class Trainer:
             eval=None if progress.eval is None else dict(progress.eval),
             writer=self.writer,
             eval_writer=self.eval_writer,
-            logdir=self._folder.location if self._folder else None,
+            logdir=self._logdir,
             provisional=provisional,
-            stopped=progress.stopped,
+            stopped=bool(progress.stopped_by),
             _logs=logs,
-            _has_evaluator=self._evaluator is not None,
+            _has_evaluator=bool(self._evaluators),
         )
 
-    @contextlib.contextmanager
-    def _observing(self) -> Iterator[None]:
-        """Gives evaluations and hooks the step, and seeds that leave the data's draws alone."""
-        self.writer.global_step = self.eval_writer.global_step = step = self._progress.step
-        # A dataset's threads go on drawing meanwhile, and would be the ones disturbed.
-        seeds = temporary_seeds(derive_seed(self._seed, "step", step), not self._source.runs_python)
-        with seeds, ordered_sums.while_running():
-            yield
+    def _snapshot(self, *, only_random: bool = False) -> Snapshot:
+        return Snapshot(self._state, only_random)
 
-    def _call_hooks(self, report: Report) -> None:
-        if self._hooks:
-            before = Snapshot(self._state, only_random=True)
-            with self._observing():
-                for hook in self._hooks:
-                    hook(report)
-            before.restore()
+    def _show_step_to_user(self) -> None:
+        self.writer.global_step = self.eval_writer.global_step = self._progress.step
+        self.step_tensor.assign(self._progress.step, read_value=False)
+
+    def _notice_changes(self) -> None:
+        """Has the step traced again if the program has changed something that a trace fixes."""
+        self._tracer.notice(self._state, Inventory(self._state))
+
+    @contextlib.contextmanager
+    def _observing(self, who: str, found: Inventory) -> Iterator[None]:
+        """Runs `evaluate` or "A hook": at this step, with seeds of its own, and audited."""
+        progress, threads_draw = self._progress, self._source.runs_python
+        self._show_step_to_user()
+        self._tracer.notice_steps(found)
+        self._tracer.notice(self._state, found)
+        context = EvaluationContext(
+            self._mode,
+            self._placement,
+            progress.evaluations,
+            self._poll_signals,
+            self._tracer.revision,
+        )
+        with (
+            ordered_sums.while_running(),
+            self._randomness.seeded(who, progress.step, host=not threads_draw),
+            self._audit.observer(who, found, threads_draw),
+            context.entered() if who == "evaluate" else contextlib.nullcontext(),
+        ):
+            yield
+        self._tracer.notice_observer(who, self._state, found)
+
+    def _call_hooks(self, report: Report) -> str | None:
+        """Returns the name of the hook that has stopped the run, if one has."""
+        if not self._hooks:
+            return None
+        before, stopped_by = self._snapshot(only_random=True), None
+        with self._observing("A hook", before.inventory):
+            for hook in self._hooks:
+                hook(report)
+                stopped_by = stopped_by or (hook_name(hook) if report.stopped else None)
+        before.restore()
+        return stopped_by
 
     def _write(self, report: Report, *, logs: bool, evaluated: bool) -> None:
         if logs:
@@ -375,13 +517,9 @@ class Trainer:
             self._console.say(f"step {report.step}{epoch}  eval: {format_results(report.eval)}")
 
 
-def _check_arguments(train_step: Any, state: Any, evaluate: Any, hooks: list) -> None:
-    evaluators = [] if evaluate is None else [evaluate]
-    for name, values in {
-        "train_step": [train_step],
-        "evaluate": evaluators,
-        "hooks": hooks,
-    }.items():
+def _check_arguments(train_step: Any, state: Any, evaluators: dict, hooks: list) -> None:
+    given = {"train_step": [train_step], "evaluate": [*evaluators.values()], "hooks": hooks}
+    for name, values in given.items():
         for value in values:
             if not callable(value):
                 raise TypeError(f"{name} needs a callable, and got a {type(value).__name__}.")
@@ -389,12 +527,3 @@ def _check_arguments(train_step: Any, state: Any, evaluate: Any, hooks: list) ->
         raise TypeError(f'state is a {type(state).__name__}; give a dict: {{"model": model}}.')
     if OWN in state:
         raise ValueError(f"The name {OWN!r} in state is the Trainer's own; choose another.")
-
-
-def _with_state(hooks: list[Hook]) -> dict[str, list[Hook]]:
-    """By class, so that hooks without state can come and go between restarts."""
-    found = collections.defaultdict(list)
-    for hook in hooks:
-        if hasattr(hook, "state_dict") or isinstance(hook, tf.Module):
-            found[type(hook).__name__].append(hook)
-    return dict(found)

@@ -82,18 +82,9 @@ def test_an_object_with_a_state_dict_answers_for_its_variables():
     assert trainer.train(steps=3).train == {"n": 2}
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-@pytest.mark.parametrize(
-    ("draw", "advice"),
-    [
-        (lambda: tf.random.normal([]), r"tf\.random\.normal.*trainer\.rng\.normal"),
-        (lambda: tf.random.categorical([[0.0, 0.0]], 1), "stateless_categorical with seed="),
-        (lambda: np.random.rand(), "default_rng"),
-    ],
-)
-def test_randomness_that_cannot_resume_gets_a_replacement(draw, advice, mode):
-    with pytest.warns(ResumeWarning, match=advice):
-        Trainer(lambda: {"x": draw()}, None, {}, mode=mode).train(steps=1)
+def test_a_draw_that_a_trace_fixes_gets_a_replacement():
+    with pytest.warns(ResumeWarning, match="default_rng"):
+        Trainer(lambda: {"x": np.random.rand()}, None, {}).train(steps=1)
 
 
 @pytest.mark.parametrize("stop", [5, 7], ids=["between epochs", "within an epoch"])
@@ -135,5 +126,5 @@ def test_assert_resumable_names_the_first_difference(changes, message):
 
         return Trainer(train_step, None, {"w": w}, logdir=logdir, log_every=2, mode="eager")
 
-    with pytest.raises(AssertionError, match=message):
+    with pytest.warns(ResumeWarning), pytest.raises(AssertionError, match=message):
         assert_resumable(make, steps=8, stops=[4])

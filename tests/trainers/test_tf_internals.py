@@ -23,7 +23,8 @@ def test_a_temporary_seed_decides_shuffles_and_is_then_gone():
 
 
 def test_op_types_are_recorded_only_inside():
-    with tf_internals.recorded_op_types() as types:
+    types = set()
+    with tf_internals.intercepting_ops(lambda op_type, *_: types.add(op_type)):
         tf.math.cos(1.0)
     tf.math.sin(1.0)
 

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from trainers.tf_internals import replacing_ops
+from trainers.tf_internals import intercepting_ops
 
 _MERGES_ADDITIONS = "arithmetic_optimization"
 
 
 def while_tracing() -> contextlib.AbstractContextManager:
     """Traces each `AddN` as additions from left to right."""
-    return replacing_ops("AddN", _add_in_order)
+    return intercepting_ops(_add_in_order)
 
 
 @contextlib.contextmanager
@@ -32,6 +32,8 @@ def while_running() -> Iterator[None]:
         tf.config.optimizer.set_experimental_options({_MERGES_ADDITIONS: before})
 
 
-def _add_in_order(terms: Sequence[tf.Tensor]) -> tf.Tensor | None:
+def _add_in_order(op_type: str, terms: Sequence[tf.Tensor], *_: object) -> list[tf.Tensor] | None:
+    if op_type != "AddN" or len(terms) < 3 or tf.executing_eagerly():
+        return None
     rounds = terms[0].dtype.is_floating or terms[0].dtype.is_complex
-    return functools.reduce(tf.add, terms) if rounds and len(terms) > 2 else None
+    return [functools.reduce(tf.add, terms)] if rounds else None

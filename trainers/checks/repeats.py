@@ -1,0 +1,201 @@
+"""Proves a resume: the steps that a killed run had done past its checkpoint must come out the same.
+
+Their results are in a journal, one JSON list a line. Values are float64, as base64.
+
+    ["start", step, conditions]     a call of `train` goes on from here
+    ["save", step, conditions]      a checkpoint was made here
+    ["train", first step, {key: values}]
+    ["eval", step, {key: value}]
+
+`conditions` is a hash of all that was chosen deliberately. Under others, results may well differ.
+"""
+
+import array
+import base64
+import collections
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import BinaryIO
+
+from trainers.console import Console
+from trainers.folder import RunFolder
+
+NAME = "train/results.journal"
+_STEPS_KEPT = 50_000
+"""After each checkpoint. A cause that has not shown by then is unlikely to."""
+_COMPACT_BYTES = 1 << 20
+_UPLOAD_SECONDS = 60.0
+
+Rows = dict[tuple[int, str], dict[str, bytes]]
+"""By step and side, each key's value."""
+
+
+class Repeats:
+    """Keeps each step's and evaluation's results, and compares them with an earlier attempt's.
+
+    Args:
+        may_differ: The user has allowed changes, so a difference is no alarm.
+    """
+
+    def __init__(self, console: Console, may_differ: bool) -> None:
+        self._console = console
+        self._may_differ = may_differ
+        self._journal: _Journal | None = None
+        self._expected: Rows = {}
+        self._changed = False
+        self._start = self._confirmed = self._saved = 0
+
+    @contextlib.contextmanager
+    def watching(self, folder: RunFolder | None, step: int, conditions: str) -> Iterator[None]:
+        """Checks and keeps the results from `step` on. Without a folder it does nothing."""
+        if folder is None:
+            yield
+            return
+        content = folder.read(NAME) or b""
+        self._expected, before = _after(content, step)
+        self._changed = self._may_differ or before != conditions
+        self._start = self._confirmed = self._saved = step
+        self._journal = _Journal(folder, len(content), _line("start", step, conditions))
+        try:
+            yield
+            self._conclude()
+        finally:
+            self._journal.close()
+            self._journal = None
+
+    def add(self, side: str, first: int, results: Mapping[str, Sequence[float]]) -> None:
+        """Takes the results of the steps from `first` on, or of the evaluation there."""
+        if self._journal is None or first > self._saved + _STEPS_KEPT:
+            return
+        packed = {
+            key: array.array("d", values).tobytes()
+            for key, values in results.items()
+            if not key.startswith("time/")
+        }
+        if self._expected:
+            self._compare(_rows(side, first, packed))
+        encoded = {key: base64.b64encode(values).decode() for key, values in packed.items()}
+        self._journal.append(_line(side, first, encoded))
+
+    def mark_save(self, step: int, conditions: str) -> None:
+        if self._journal:
+            self._saved = step
+            self._journal.start_section(_line("save", step, conditions))
+
+    def _compare(self, rows: Rows) -> None:
+        for (step, side), row in rows.items():
+            before = self._expected.pop((step, side), {})
+            for key in sorted(row.keys() & before.keys()):
+                if row[key] != before[key]:
+                    old, new = (array.array("d", value)[0] for value in (before[key], row[key]))
+                    self._expected, self._confirmed = {}, self._start
+                    self._report(f"at step {step}, {side}/{key} was {old!r} and is now {new!r}")
+                    return
+                self._confirmed = step
+            if not self._expected or step > next(reversed(self._expected))[0]:
+                self._conclude()
+                return
+
+    def _report(self, difference: str) -> None:
+        if self._changed:
+            self._console.say(f"With the changes, the run takes another course: {difference}.")
+        else:
+            self._console.warn(
+                f"The steps after {self._start} did not repeat as they ran before the restart: "
+                f"{difference}. Unless you have changed the program or its data, it depends on "
+                "something that is neither seeded by set_seed nor in the state, such as a Python "
+                "counter or the clock."
+            )
+
+    def _conclude(self) -> None:
+        if self._confirmed > self._start:
+            steps = f"steps {self._start + 1} to {self._confirmed}"
+            if self._confirmed == self._start + 1:
+                steps = f"step {self._confirmed}"
+            self._console.say(f"Checked against the earlier attempt: {steps} repeated exactly.")
+        self._expected, self._confirmed = {}, self._start
+
+
+class _Journal:
+    """The file. It keeps the last two sections, as the newest save may still be lost.
+
+    Nothing is written before the first results, and no failure to write may end a run.
+    """
+
+    def __init__(self, folder: RunFolder, size: int, header: bytes) -> None:
+        self._folder, self._size = folder, size
+        self._sections = collections.deque([[header]], maxlen=2)
+        self._unwritten = b"\n" + header  # A killed run may have left half a line.
+        self._file: BinaryIO | None = None
+        self._uploaded_at = time.monotonic()
+        self._upload: threading.Thread | None = None
+        self._is_used = False
+
+    def append(self, line: bytes) -> None:
+        self._sections[-1].append(line)
+        self._is_used = True
+        if not self._folder.is_remote:
+            with contextlib.suppress(OSError):
+                self._file = self._file or open(self._folder / NAME, "ab", buffering=0)  # noqa: SIM115
+                self._size += self._file.write(self._unwritten + line)
+            self._unwritten = b""
+        elif time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
+            self._uploaded_at = time.monotonic()
+            self._upload = threading.Thread(target=self._rewrite, args=[self._whole()], daemon=True)
+            self._upload.start()
+
+    def start_section(self, line: bytes) -> None:
+        self._sections.append([])
+        self.append(line)
+        if self._file and self._size > 2 * len(whole := self._whole()) + _COMPACT_BYTES:
+            self._file.close()
+            self._file, self._size = None, len(whole)
+            self._rewrite(whole)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        if self._upload:
+            self._upload.join()
+        if self._folder.is_remote and self._is_used:
+            self._rewrite(self._whole())
+
+    def _whole(self) -> bytes:
+        return b"".join(line for section in self._sections for line in section)
+
+    def _rewrite(self, content: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.write(NAME, content)
+
+
+def _line(*entry: object) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
+
+
+def _rows(side: str, first: int, packed: Mapping[str, bytes]) -> Rows:
+    count = max(map(len, packed.values()), default=0) // 8
+    return {
+        (first + i, side): {key: values[8 * i : 8 * i + 8] for key, values in packed.items()}
+        for i in range(count)
+    }
+
+
+def _after(content: bytes, step: int) -> tuple[Rows, str | None]:
+    """What the latest attempt that went on from `step` has recorded, and under which conditions."""
+    rows: Rows = {}
+    conditions, follows = None, False
+    for line in content.splitlines():
+        try:
+            kind, at, value = json.loads(line)
+            if kind in ("start", "save") and at == step:
+                rows, conditions, follows = {}, value, True
+            elif kind == "start":
+                follows = False
+            elif follows and kind != "save" and at <= step + _STEPS_KEPT:
+                rows |= _rows(kind, at, {key: base64.b64decode(v) for key, v in value.items()})
+        except (AttributeError, TypeError, ValueError):  # Cut by a kill.
+            continue
+    return rows, conditions

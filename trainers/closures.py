@@ -1,0 +1,117 @@
+"""Finds the Python values that a step reads: a trace fixes them, and no checkpoint holds them."""
+
+import dis
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+_LIBRARIES = {"checkpointing", "keras", "numpy", "summaries", "tensorflow", "torch", "trainers"}
+_DEPTH = 6
+
+
+class Reference(NamedTuple):
+    """A variable of Python's, an attribute or an entry of a dict.
+
+    Attributes:
+        owners: The objects through which the step reaches it.
+        names: All that the function which reads it names.
+    """
+
+    label: str
+    get: Callable[[], Any]
+    owners: tuple
+    names: frozenset[str]
+
+
+def references(step: Callable) -> list[Reference]:
+    """What the code of `step` names, and that of the user's functions which it names.
+
+    It goes by names alone, and so misses what is found by a computed key or by iterating.
+    """
+    return list(_in_callable(step, (), set(), _DEPTH))
+
+
+def _in_callable(function: Any, owners: tuple, seen: set, depth: int) -> Iterator[Reference]:
+    function = getattr(function, "python_function", function)
+    if isinstance(function, functools.partial):
+        yield from _in_callable(function.func, owners, seen, depth)
+    elif isinstance(function, types.MethodType | types.FunctionType):
+        owner = getattr(function, "__self__", None)
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if depth and _is_new(seen, function, owner) and _is_the_users(function):
+            yield from _in_function(function, owner, owners, seen, depth - 1)
+    elif callable(function) and not isinstance(function, type):
+        for name in ("__call__", "call"):
+            if isinstance(method := getattr(function, name, None), types.MethodType):
+                yield from _in_callable(method, owners, seen, depth)
+
+
+def _in_function(
+    function: Any, owner: Any, owners: tuple, seen: set, depth: int
+) -> Iterator[Reference]:
+    names, used = _names(function.__code__)
+    getters: dict[str, Callable] = {n: functools.partial(function.__globals__.get, n) for n in used}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        getters[name] = functools.partial(_contents, cell)
+    for name, get in getters.items():
+        yield from _at(Reference(name, get, (), names), seen, depth)
+    if owner is not None:
+        yield from _at(Reference(type(owner).__name__, lambda: owner, owners, names), seen, depth)
+
+
+def _at(reference: Reference, seen: set, depth: int) -> Iterator[Reference]:
+    yield reference
+    label, get, owners, names = reference
+    value = get()
+    yield from _in_callable(value, owners, seen, depth)
+    is_library = isinstance(value, types.ModuleType) and not _is_the_users(value)
+    if not depth or is_library or not _is_new(seen, value, names):
+        return
+    entries = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    for name in sorted(names):
+        member = inspect.getattr_static(type(value), name, None)
+        if isinstance(function := getattr(member, "fget", member), types.FunctionType):
+            yield from _in_callable(types.MethodType(function, value), owners, seen, depth)
+        elif name in entries and not _is_trainers(value):
+            get = functools.partial(entries.get, name)
+            yield from _at(
+                Reference(f"{label}.{name}", get, (*owners, value), names), seen, depth - 1
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The attributes and strings in a function and those inside it, and the globals."""
+    names = {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
+    used = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            names, used = names | _names(inner)[0], used | _names(inner)[1]
+    return frozenset(names), frozenset(used)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Not assigned yet.
+        return None
+
+
+def _is_new(seen: set, value: Any, context: Any) -> bool:
+    key = id(value), id(context)
+    return key not in seen and not seen.add(key)  # type: ignore[func-returns-value]
+
+
+def _is_the_users(code: Any) -> bool:
+    """Whether a function or a module is from outside Python and the libraries that train."""
+    module = code.__name__ if isinstance(code, types.ModuleType) else code.__module__ or ""
+    return isinstance(code, types.ModuleType | types.FunctionType) and (
+        module.partition(".")[0] not in _LIBRARIES | sys.stdlib_module_names
+    )
+
+
+def _is_trainers(value: Any) -> bool:
+    return type(value).__module__.startswith(("trainers.trainer", "summaries."))

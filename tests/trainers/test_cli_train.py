@@ -10,9 +10,11 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
+from checkpointing import Checkpoint, CheckpointManager
 from summaries import read_run
 from tests.support.jobs import ROOT, STEPKEEPER, started, wait_until
 from tests.support.toy import files, shuffled, toy
@@ -76,6 +78,8 @@ def test_a_models_help_lists_its_settings(name, capsys):
         ("train linear --mode fast", "--mode takes eager or graph or xla"),
         ("train mnist --filters 8", "--filters takes 2 values, each a whole number"),
         ("train linear --max-time 230", "such as 3h50m"),
+        ("train mnist --filters 8 0", "--filters is (8, 0); give numbers above 0"),
+        ("train mnist --dropout 1", "--dropout is 1.0"),
         ("train linear --drop x1", "name one with --data"),
         ("predict nowhere", "There is no folder nowhere"),
         ("predict .", ". has no config.json"),
@@ -140,6 +144,38 @@ def test_predict_takes_a_step(finished, capsys):
     assert shown[0] == shown[1]
     assert shown[2].err.startswith("Using linear at step 2, on ")
     assert shown[2].out != shown[0].out
+
+
+def test_predict_and_evaluate_take_an_average_of_checkpoints(finished, capsys):
+    def weights(arguments):
+        assert run(f"predict {arguments}") == 0
+        return np.array(capsys.readouterr().out.split()[1::2], float)
+
+    each = [weights(f"{finished} --step {step}") for step in (2, 4, 6)]
+    assert run(f"checkpoints average {finished} --output mean") == 0
+    assert run("evaluate mean") == 0
+    assert "step\t6\nloss\t" in capsys.readouterr().out
+    np.testing.assert_allclose(weights("mean"), np.mean(each, axis=0), atol=1e-4)
+
+
+def test_predict_reads_its_checkpoint_once(finished, monkeypatch):
+    opened, open_ = [], CheckpointManager._open
+    monkeypatch.setattr(CheckpointManager, "_open", lambda *a: opened.append(a) or open_(*a))
+    assert (run(f"predict {finished}"), len(opened)) == (0, 1)
+
+
+def test_a_run_that_is_out_of_time_goes_on_with_the_same_command(finished, capsys):
+    assert run("train linear --steps 6 --max-time 0.001s") == 0
+    assert "step\t6" not in capsys.readouterr().out
+    assert run("train linear --steps 6 --max-time 1d3h50m --reopen") == 0
+
+    differences = Checkpoint.open("runs/linear").differences(Checkpoint.open(finished))
+    assert not [key for key in differences if key.startswith("model")]
+
+
+def test_another_models_folder_is_refused(finished, capsys):
+    assert run(f"train lagrange --logdir {finished} --allow-changes") == 1
+    assert "holds a run of linear" in capsys.readouterr().err
 
 
 def test_a_mistyped_run_is_told_its_neighbours(finished, capsys):

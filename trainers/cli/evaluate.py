@@ -63,7 +63,7 @@ def evaluate(
         return
     folder = trained.folder / ("follow-test" if test else "follow")
     with SummaryWriter(folder, max_queue=0) as writer:
-        for step in watch(trained.folder / "checkpoints", after=_last(folder), timeout=timeout):
+        for step in watch(run, after=_last(folder), timeout=timeout):
             try:
                 writer.scalars(results_at(step), step=step)
             except CheckpointError as error:

@@ -86,10 +86,10 @@ def main(args: list[str]) -> None:
     )
     spread = f", with the {options.strategy} strategy" if options.strategy else ""
     print(f"Device: {describe_device()}, in {options.mode} mode{spread}.", file=sys.stderr)
-    target: dict[str, Any] = _given(options, "steps", "epochs") or dict(model.TARGET)
-    if allowed is not None:  # A scheduler's limit includes the start-up.
-        target["max_seconds"] = max(allowed - (time.monotonic() - started), 1e-3)
-    report = trainer.train(**target, **{"reopen": True} if options.reopen else {})
+    target: dict[str, Any] = _given(options, "steps", "epochs") or model.TARGET
+    # A scheduler's limit includes the start-up.
+    left = None if allowed is None else max(allowed - (time.monotonic() - started), 1e-3)
+    report = trainer.train(**target, max_seconds=left, reopen=options.reopen)
     print(f"step\t{report.step}")
     for side, results in (("train", report.train), ("eval", report.eval or {})):
         for key, value in results.items():

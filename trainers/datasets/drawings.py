@@ -40,7 +40,7 @@ def fit(grey: np.ndarray, size: tuple[int, int], framing: Framing) -> np.ndarray
     background, extent = framing
     if not extent:
         return np.rint(255 * pictures.resize(grey, size)).astype(np.uint8)
-    ink = _crop(_ink(grey), dust=0.002)
+    ink = _crop(_ink(grey), dust=0.002 if grey.size > np.prod(size) else 0)
     scale = min(extent / max(ink.shape), *np.divide(size, ink.shape))
     height, width = (max(1, round(scale * side)) for side in ink.shape)
     ink = pictures.resize(ink, (height, width))
@@ -77,5 +77,5 @@ def _offset(profile: np.ndarray, side: int, extent: int) -> int:
     """MNIST centres the ink's mass. Sets that fill their frame, like Fashion-MNIST, its box."""
     room = side - len(profile)
     if extent >= side or not profile.any():
-        return room // 2
+        return (room + 1) // 2
     return int(np.clip(round(side / 2 - np.average(range(len(profile)), weights=profile)), 0, room))

@@ -12,12 +12,11 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from trainers import Evaluator, Report, Trainer
+from trainers import Arrays, Evaluator, Report, Trainer
 from trainers.datasets import drawings, idx
 from trainers.models.common import Metadata, announce, grid, require_positive
 from trainers.models.curvature import KFAC, LBFGS, Tensors, line_search
 from trainers.models.trained import Trained
-from trainers.sources import Arrays
 
 TARGET = {"steps": 100}
 DOWNLOADS = {"data": "mnist"}
@@ -39,9 +38,7 @@ class Config:
     """The size of the batch. L-BFGS needs the same one at every step."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "history", "damping", "examples")
-        if min(self.widths, default=0) < 1:
-            raise ValueError(f"--widths is {self.widths}; give one or more numbers above 0.")
+        require_positive(self, "history", "damping", "examples", "widths")
 
 
 def make_weights(config: Config, pixels: int) -> list[tf.Variable]:

@@ -9,12 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers import Evaluator, Report, Trainer
+from trainers import Arrays, Evaluator, Report, Trainer
 from trainers.datasets import drawings, idx
 from trainers.models.common import Metadata, announce, require_positive, use_cudnn
 from trainers.models.mnist import score
 from trainers.models.trained import Trained
-from trainers.sources import Arrays
 
 TARGET = {"epochs": 5}
 DOWNLOADS = {"data": "mnist"}

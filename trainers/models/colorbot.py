@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from trainers import Evaluator, Report, Trainer
 from trainers.datasets import colors
-from trainers.models.common import announce, grid, require_positive, use_cudnn
+from trainers.models.common import announce, grid, require_fraction, require_positive, use_cudnn
 from trainers.models.trained import Trained
 
 TARGET = {"steps": 300}
@@ -32,9 +32,8 @@ class Config:
     dropout: float = 0.3
 
     def __post_init__(self) -> None:
-        require_positive(self, "batch_size", "learning_rate")
-        if min(self.units, default=0) < 1:
-            raise ValueError(f"--units is {self.units}; give one or more widths above 0.")
+        require_positive(self, "batch_size", "learning_rate", "units")
+        require_fraction(self, "dropout")
 
 
 def network(config: Config, cudnn: bool | str = "auto") -> keras.Model:

@@ -53,8 +53,16 @@ def announce(source: str) -> None:
 def require_positive(config: Any, *names: str) -> None:
     """Refuses sizes and rates of a `Config` that are not above 0."""
     for name in names:
-        if not (value := getattr(config, name)) > 0:
-            raise ValueError(f"--{name.replace('_', '-')} is {value}; give a number above 0.")
+        if not (np.size(value := getattr(config, name)) and np.min(value) > 0):
+            wanted = "numbers" if np.ndim(value) else "a number"
+            raise ValueError(f"--{name.replace('_', '-')} is {value}; give {wanted} above 0.")
+
+
+def require_fraction(config: Any, *names: str) -> None:
+    """Refuses settings of a `Config`, such as dropout, that are not from 0 to below 1."""
+    for name in names:
+        if not 0 <= ((value := getattr(config, name)) or 0) < 1:
+            raise ValueError(f"--{name} is {value}; give 0 or more, and less than 1.")
 
 
 def require_layout(data_format: DataFormat) -> None:

@@ -23,8 +23,10 @@ def record(
     values, stored = {"model": name, "seed": seed, **dataclasses.asdict(config)}, None
     with contextlib.suppress(OSError, ValueError):  # The Trainer deals with the folder.
         stored = logdir and read(RunFolder(logdir))
-    if not stored or stored["model"] != name:
+    if not stored:
         return values
+    if stored["model"] != name:
+        raise ValueError(f"{logdir} holds a run of {stored['model']}; train into another --logdir.")
     for field in dataclasses.fields(config):
         key, value = field.name, values[field.name]
         if key not in stored and value == field.default:

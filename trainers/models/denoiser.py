@@ -10,11 +10,10 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from trainers import Evaluator, Report, Trainer
+from trainers import Arrays, Evaluator, Report, Trainer
 from trainers.datasets import idx, pictures
 from trainers.models.common import DataFormat, announce, grid, require_layout, require_positive
 from trainers.models.trained import Trained
-from trainers.sources import Arrays
 
 TARGET = {"steps": 500}
 DOWNLOADS = {"data": "mnist"}

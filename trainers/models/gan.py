@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from trainers import Evaluator, Report, Trainer
+from trainers import Arrays, Evaluator, Report, Trainer
 from trainers.datasets import idx
 from trainers.models import mnist
 from trainers.models.common import (
@@ -23,7 +23,6 @@ from trainers.models.common import (
     require_positive,
 )
 from trainers.models.trained import Trained
-from trainers.sources import Arrays
 
 TARGET = {"steps": 1000}
 DOWNLOADS = {"data": "mnist"}

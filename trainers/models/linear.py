@@ -9,11 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers import Evaluator, Report, Trainer, replica_loss
+from trainers import Arrays, Evaluator, Report, Trainer, replica_loss
 from trainers.datasets import table
 from trainers.models.common import Metadata, announce, require_positive
 from trainers.models.trained import Trained
-from trainers.sources import Arrays
 
 TARGET = {"steps": 5000}
 DOWNLOADS = {"data": "wine"}

@@ -9,11 +9,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers import Evaluator, Report, Trainer, WeightHistograms, replica_loss
+from trainers import Arrays, Evaluator, Report, Trainer, WeightHistograms, replica_loss
 from trainers.datasets import drawings, idx
-from trainers.models.common import DataFormat, Metadata, announce, grid, require_positive
+from trainers.models.common import (
+    DataFormat,
+    Metadata,
+    announce,
+    grid,
+    require_fraction,
+    require_positive,
+)
 from trainers.models.trained import Trained
-from trainers.sources import Arrays
 
 TARGET = {"epochs": 5}
 DOWNLOADS = {"data": "mnist"}
@@ -36,7 +42,8 @@ class Config:
     """The layout inside the network. channels_first may be faster on a GPU."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "batch_size", "learning_rate", "decay", "hidden")
+        require_positive(self, "batch_size", "learning_rate", "decay", "filters", "hidden")
+        require_fraction(self, "momentum", "dropout")
 
 
 class MaxPooling2D(keras.layers.MaxPooling2D):

@@ -15,7 +15,7 @@ from checkpointing import Keep
 from trainers import Evaluator, ReduceLROnPlateau, Report, Trainer
 from trainers.datasets import corpus
 from trainers.datasets.vocabulary import Vocabulary
-from trainers.models.common import Metadata, announce, require_positive, use_cudnn
+from trainers.models.common import Metadata, announce, require_fraction, require_positive, use_cudnn
 from trainers.models.trained import Trained
 
 TARGET = {"epochs": 8}
@@ -55,8 +55,7 @@ class Config:
             n for n in ("learning_rate", "hidden", "embedding") if getattr(self, n) is not None
         ]
         require_positive(self, "batch_size", "window", "clip", "layers", *given)
-        if not 0 <= (self.dropout or 0) < 1:
-            raise ValueError(f"--dropout is {self.dropout}; give 0 or more, and less than 1.")
+        require_fraction(self, "dropout")
 
 
 class Network(keras.Layer):

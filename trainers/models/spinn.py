@@ -16,7 +16,7 @@ from checkpointing import Keep
 from trainers import Evaluator, Trainer
 from trainers.datasets import glove, snli
 from trainers.datasets.vocabulary import UNKNOWN, Vocabulary
-from trainers.models.common import Metadata, announce, require_positive
+from trainers.models.common import Metadata, announce, require_fraction, require_positive
 from trainers.models.shift_reduce import ShiftReduce
 from trainers.models.trained import Trained
 
@@ -49,6 +49,7 @@ class Config:
         require_positive(
             self, "batch_size", "learning_rate", "decay", "units", "tracker_units", "hidden"
         )
+        require_fraction(self, "dropout")
 
 
 class Network(keras.Layer):

@@ -71,7 +71,7 @@ class Trained:
         self.manager(state).restore(self.checkpoint, only=list(state))
 
     def manager(self, state: Mapping[str, Any]) -> CheckpointManager:
-        return CheckpointManager(self.folder / "checkpoints", state, read_only=True)
+        return CheckpointManager(self.folder.location, state, read_only=True)
 
     def read_images(self, paths: tuple[Path, ...]) -> np.ndarray:
         """Picture files as uint8 [count, height, width], framed as the training images were."""

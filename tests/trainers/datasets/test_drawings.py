@@ -28,6 +28,12 @@ def test_ink_is_cropped_scaled_centred_and_stretched(paper, ink, grain):
     np.testing.assert_allclose(on_white, 255 - expected, atol=3000 * grain)
 
 
+def test_training_images_stay_much_as_they_are():
+    images = idx.load().test_images[:200]
+    fitted = [drawings.fit(np.float32(image / 255), (28, 28), (0, 28)) for image in images]
+    assert np.mean([np.array_equal(*pair) for pair in zip(fitted, images, strict=True)]) > 0.85
+
+
 def test_a_blank_picture_stays_blank_and_a_photograph_is_only_resized():
     grey = np.full((5, 9), 0.2, np.float32)
     assert not drawings.fit(grey, (28, 28), DIGITS).any()

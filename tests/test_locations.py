@@ -1,6 +1,8 @@
 """`summaries` and `checkpointing` share no code, and treat paths, URLs and failures alike."""
 
+import contextlib
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from checkpointing import CheckpointError, CheckpointManager
+from checkpointing import CheckpointError, CheckpointManager, LockedError
 from summaries import SummaryWriter, read_run
 from tests.support.sftp import sftp  # noqa: F401
 
@@ -127,6 +129,35 @@ def test_a_lasting_failure_raises_after_five_retries_or_a_minute(
     with pytest.raises((OSError, CheckpointError), match=f"{url}.*reset"):
         package.read(url)
     assert pauses == expected
+
+
+def test_a_job_that_lost_its_run_to_another_adds_no_events(tmp_path, monkeypatch):
+    url = f"memory://{uuid.uuid4().hex}"
+
+    @contextlib.contextmanager
+    def job(machine):
+        (tmp_path / machine).mkdir()  # Where its local lock goes.
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / machine))
+        with (
+            SummaryWriter(f"{url}/train") as writer,
+            CheckpointManager(f"{url}/checkpoints", {"writer": writer}) as manager,
+        ):
+            manager.restore()
+            yield writer, manager
+
+    with job("old") as (old, manager):
+        old.scalar("x", 0, step=1)
+        manager.save(1)
+        manager.wait()
+        with job("new") as (new, _):
+            new.scalar("x", 1, step=2)
+        old.scalar("x", 0, step=2)
+        with pytest.warns(UserWarning, match="Another job has taken over"):
+            old.flush()
+        manager.save(2)
+        with pytest.raises(LockedError):
+            manager.wait()
+    assert read_run(f"{url}/train", raw=True).scalars("x").values.tolist() == [0, 1]
 
 
 @pytest.mark.slow

@@ -16,11 +16,10 @@ from summaries import read_run
 from tests.support.jobs import ROOT, wait_until
 from tests.support.toy import steps_of, toy
 from tests.trainers.runs.conftest import contents, make
-from trainers import TrainingError
+from trainers import TrainingError, fork
 from trainers.cli import main
 from trainers.folder import RunFolder
 from trainers.runs.diff import diff
-from trainers.runs.fork import fork
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from checkpointing import Inventory
+from trainers.results import as_array
 
 Values = dict[str, Any]
 Record = dict[str, Values]
@@ -75,7 +76,7 @@ def _knobs(found: Inventory) -> dict[str, tf.Variable]:
 
 def read(found: Inventory) -> Values:
     knobs = _knobs(found)
-    return attributes(found) | {k: np.asarray(v.read_value()).item() for k, v in knobs.items()}
+    return attributes(found) | {k: as_array(v.read_value()).item() for k, v in knobs.items()}
 
 
 def assign(found: Inventory, values: Values) -> None:

@@ -29,11 +29,16 @@ def as_floats(results: Any, source: str) -> dict[str, float]:
     """Checks what `source` returned, and makes each value a Python float."""
     floats = {}
     for key in result_keys(results, source):
-        array = np.asarray(results[key])
+        array = as_array(results[key])
         if array.size != 1 or not np.can_cast(array.dtype, np.float64, "same_kind"):
             raise _not_a_scalar(source, key, f"{array.dtype} of shape {array.shape}")
         floats[key] = float(array.reshape(()))
     return floats
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`np.asarray`, which by itself fails on a scalar tensor of bfloat16."""
+    return np.asarray(value.numpy() if isinstance(value, tf.Tensor | tf.Variable) else value)
 
 
 def result_keys(results: Any, source: str) -> list[str]:

@@ -67,7 +67,7 @@ def has_summary_writer() -> bool:
 
 @contextlib.contextmanager
 def intercepting_ops(see: Callable[[str, Sequence, Outputs, Any], Any]) -> Iterator[None]:
-    """Calls `see(type, inputs, outputs, attrs)` after each op that this thread runs or traces inside.
+    """Calls `see(type, inputs, outputs, attrs)` after each op that this thread runs or traces.
 
     While tracing, what it returns stands in for the outputs.
     """

@@ -19,6 +19,7 @@ from trainers.checks.audit import Audit, is_saved
 from trainers.console import Console
 from trainers.engine.engine import Engine
 from trainers.hyperparameters import PLAIN, Values, attributes, same
+from trainers.results import as_array
 from trainers.sources import Source
 
 _ARRAYS = (np.ndarray, tf.Tensor)
@@ -237,7 +238,7 @@ def _stand_in(value: Any) -> Any:
         return value
     if isinstance(value, _BY_IDENTITY):
         return id(value)
-    array = np.asarray(value)
+    array = as_array(value)
     content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
     return _Fingerprint.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 

@@ -1,5 +1,6 @@
 """The Trainer: the whole outer loop, and the order of things after a step."""
 
+import bisect
 import contextlib
 import dataclasses
 import hashlib
@@ -18,7 +19,7 @@ from trainers import hyperparameters
 from trainers.checkpointer import OWN, Checkpointer
 from trainers.checks import explain, machine
 from trainers.checks.audit import Audit
-from trainers.checks.finite import check_finite
+from trainers.checks.finite import check_finite, first_non_finite
 from trainers.checks.repeats import Repeats
 from trainers.console import Console, format_results
 from trainers.engine import ordered_sums
@@ -231,12 +232,20 @@ class Trainer:
         is left as `replay` leaves it.
         """
         batch = self.replay(step)
+        if step > 1 and first_non_finite(Inventory(self._state)):
+            # Variables are checked only at saves, so the cause may lie further back.
+            step = bisect.bisect_left(range(step), True, 2, key=self._was_not_finite_before) - 1
+            batch = self.replay(step)
 
         def update(see: Callable) -> dict[str, float]:
             with self._muted(), ordered_sums.while_running():
                 return self._tracer.run_watched(self._state, batch, step, see)
 
         return explain.explain(step, batch, self._state, update, self._exempt)
+
+    def _was_not_finite_before(self, step: int) -> bool:
+        self.replay(step)
+        return first_non_finite(Inventory(self._state)) is not None
 
     # Starting and ending.
 

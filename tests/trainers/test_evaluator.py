@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.toy import ROWS, rows, toy
-from trainers import Evaluator
+from checkpointing import Keep
+from tests.support.toy import ROWS, rows, steps_of, toy, weights
+from trainers import Evaluator, Trainer
 
 
 def mean(batch):
@@ -67,3 +68,37 @@ def test_it_takes_the_trainers_mode_even_when_wrapped(mode, eager):
 def test_mistakes_are_explained(data, options, message):
     with pytest.raises(ValueError, match=message):
         Evaluator(mean, data(), **options)()
+
+
+def test_each_evaluator_of_a_dict_has_its_prefix_and_sees_the_state_unchanged(tmp_path):
+    def weight(batch):
+        return {"w": trainer.state["w"][0]}
+
+    changed = Evaluator(weight, [ROWS], before=lambda: trainer.state["w"].assign([7, 7]))
+    evaluate = {"averaged": changed, "plain": Evaluator(weight, [ROWS])}
+    trainer = toy(tmp_path, evaluate=evaluate, keep=Keep(best=1, metric="plain/w"))
+
+    assert trainer.train(5).eval == {"averaged/w": 7, "plain/w": trainer.state["w"][0]}
+    assert steps_of(tmp_path / "eval", "averaged/w") == [5]
+
+
+def test_an_interrupted_evaluation_puts_the_state_back():
+    def evaluate():
+        trainer.state["w"].assign([7, 7])
+        raise KeyboardInterrupt
+
+    trainer = toy(evaluate=evaluate)
+    before = weights(trainer)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.evaluate()
+
+    assert weights(trainer) == before
+
+
+def test_step_tensor_is_the_step_of_the_evaluation(tmp_path):
+    def train(steps):
+        evaluate = Evaluator(lambda batch: {"step": trainer.step_tensor}, [ROWS])
+        trainer = Trainer(lambda: {}, None, {}, logdir=tmp_path, evaluate=evaluate)
+        return trainer.train(steps).eval, trainer.evaluate()
+
+    assert train(3) == train(3) == ({"step": 3}, {"step": 3})

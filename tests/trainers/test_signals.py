@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import types
 
 import pytest
 
@@ -102,6 +103,25 @@ def test_an_earlier_handler_is_called_after_the_save_and_put_back(tmp_path):
         after = signal.signal(signal.SIGUSR1, before)
 
     assert (seen, after, stop.value.code) == ([[3]], handler, 128 + signal.SIGUSR1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR2])
+def test_other_signals_save_too_unless_they_are_ignored(number, tmp_path, monkeypatch):
+    def hang_up(report):
+        monkeypatch.setattr(
+            sys, "stderr", types.SimpleNamespace(write=lambda text: os.write(-1, b""))
+        )
+        signal.raise_signal(number)
+
+    before = signal.signal(number, lambda *_: None)
+    try:
+        with pytest.raises(SystemExit):
+            toy(tmp_path, hooks=[hang_up], quiet=False).train(steps=9)
+        assert manager(tmp_path).steps == [3]
+        signal.signal(number, signal.SIG_IGN)
+        assert toy(tmp_path, hooks=[hang_up]).train(steps=9).finished
+    finally:
+        signal.signal(number, before)
 
 
 def test_an_error_is_shown_and_does_not_swallow_the_signal(ctrl_c, tmp_path, capsys):

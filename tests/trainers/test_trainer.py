@@ -12,7 +12,7 @@ import tensorflow as tf
 from checkpointing import CheckpointManager, Keep, LockedError
 from summaries import read_run
 from tests.support.toy import ROWS, files, shuffled, steps_of, toy, weights
-from trainers import NonFiniteError, Trainer, TrainingError, schedule
+from trainers import Evaluator, NonFiniteError, Trainer, TrainingError, schedule
 
 
 def saved_steps(logdir):
@@ -74,7 +74,8 @@ def test_a_finished_run_trains_nothing_and_changes_no_file(target, tmp_path, cap
     assert (report.step, report.train, report.eval) == (8, expected.train, expected.eval)
     assert weights(again) == weights(first)
     assert files(tmp_path) == before
-    assert "Resumed at step 8, in epoch 2, after batch 3." in capsys.readouterr().err
+    assert "Resumed at step 8, in epoch 2, after batch 3." in (said := capsys.readouterr().err)
+    assert "nothing to do" in said
 
 
 def test_the_last_summary_is_hidden_when_training_continues(tmp_path):
@@ -303,3 +304,39 @@ def nothing(batch):
 def test_mistakes_are_explained(arguments, options, target, message):
     with pytest.raises((TypeError, ValueError, TrainingError), match=message):
         Trainer(*arguments, **options).train(**target or {"steps": 2})
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_result_of_any_real_dtype_is_taken(mode):
+    dtypes = tf.bfloat16, tf.float16, tf.uint8, tf.bool
+    trainer = Trainer(lambda: {d.name: tf.cast(1, d) for d in dtypes}, None, {}, mode=mode)
+
+    assert trainer.train(2).train == {dtype.name: 1 for dtype in dtypes}
+
+
+def test_many_trainers_set_off_no_retracing_warning(caplog):
+    for _ in range(6):
+        Trainer(lambda batch: {}, [np.zeros(1)], {}, evaluate=Evaluator(nothing, [ROWS])).train(1)
+
+    assert "retracing" not in caplog.text
+
+
+def logs_through_tensorflow(logdir, mode):
+    def train_step():
+        tf.summary.scalar("library", trainer.step_tensor)
+
+    trainer = Trainer(train_step, None, {}, logdir=logdir, mode=mode)
+    trainer.train(3)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_tf_summary_calls_in_the_step_are_logged(mode, tmp_path):
+    logs_through_tensorflow(tmp_path, mode)
+
+    series = read_run(tmp_path / "train").scalars("library")
+    assert series.steps.tolist() == series.values.tolist() == [1, 2, 3]
+
+
+def test_under_xla_tf_summary_calls_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="tf.summary, which logs nothing under XLA"):
+        logs_through_tensorflow(tmp_path, "xla")

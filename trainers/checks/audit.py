@@ -17,6 +17,7 @@ from trainers.checks import draws
 from trainers.closures import Reference
 from trainers.errors import TrainingError
 from trainers.graphs import Ops, components, is_write, written_variables
+from trainers.results import as_array
 
 _STATEFUL_RANDOM = re.compile(
     r"Random(?!Dataset|IndexShuffle|GammaGrad)|Multinomial|(Parameterized)?TruncatedNormal"
@@ -250,7 +251,7 @@ def _names(variables: list[tf.Variable]) -> str:
 
 
 def _bytes(value: tf.Tensor) -> Any:
-    array = np.asarray(value)
+    array = as_array(value)
     return array.tolist() if array.dtype.hasobject else array.tobytes()
 
 

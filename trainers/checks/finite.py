@@ -6,6 +6,7 @@ import tensorflow as tf
 from checkpointing import Inventory
 from trainers.errors import NonFiniteError
 from trainers.graphs import components
+from trainers.results import as_array
 
 _SMALL = 1 << 16
 
@@ -30,5 +31,5 @@ def check_finite(found: Inventory, step: int) -> None:
 def _is_finite(value: tf.Tensor) -> bool:
     """Large tensors are checked on their own device. For small ones, NumPy is quicker."""
     if value.dtype.is_complex or value.shape.num_elements() < _SMALL:
-        return bool(np.isfinite(np.asarray(value)).all())
+        return bool(np.isfinite(as_array(value)).all())
     return bool(tf.reduce_all(tf.math.is_finite(value)))

@@ -17,6 +17,7 @@ from trainers.engine.step import compile_step
 from trainers.engine.strategies import place
 from trainers.graphs import Ops
 from trainers.results import as_floats, as_tensors
+from trainers.running_metrics import RunningMetrics
 from trainers.sources import batches
 from trainers.tf_internals import forget_traces
 
@@ -116,6 +117,8 @@ class Evaluator:
             self._compiled[key] = self._compile(*key)
         if self._before:
             self._before()
+        running = RunningMetrics(self._step, "test_step")
+        running.reset()
         for metric in self._metrics.values():
             metric.reset_state()
 
@@ -133,7 +136,8 @@ class Evaluator:
         if not count or (sums and not total):
             found = "a total weight of 0" if count else "no batches"
             raise ValueError(f"The Evaluator's data has {found}, so there is nothing to average.")
-        return {name: value / total for name, value in sums.items()} | self._read_metrics()
+        means = {name: value / total for name, value in sums.items()}
+        return running.correct(means) | self._read_metrics()
 
     def _open(self, number: int) -> Iterator:
         if batches.is_function(self._epochs.data):

@@ -8,6 +8,7 @@ from trainers import optimizers, tf_internals
 from trainers.checkpointer import OWN, RECORD, Checkpointer
 
 _HOOKS = f"{OWN}/hooks/"
+_METRICS = f"{OWN}/metrics"
 
 
 def optimizer_classes(found: Inventory) -> dict[str, str]:
@@ -46,6 +47,8 @@ def load(
             if None in parts and build:
                 _build_unnoticed(state, build)
                 build = None
+            elif _METRICS not in skip and any(key.startswith(_METRICS) for key in error.keys):
+                skip = [*skip, _METRICS]  # They only report, and start again with each epoch.
             elif untried and None not in parts:
                 # It may have been built for other variables, as when a layer has thawed since.
                 for key in untried:

@@ -33,6 +33,7 @@ from trainers.progress import Due, Phase, Progress
 from trainers.report import Hook, Report, hook_name, hook_states
 from trainers.results import as_floats
 from trainers.resume import Resumer
+from trainers.running_metrics import RunningMetrics
 from trainers.schedule import Cadence, Clock, Target, check_count, finished_epochs
 from trainers.seeding import current_seed, derive_seed
 from trainers.settings import Settings
@@ -122,6 +123,7 @@ class Trainer:
             config, mode, seed, placement.replicas, allow_changes, f"{folder}"
         )
         self._source = self._open_source(data)
+        self._metrics = RunningMetrics(train_step, "train_step")
         self._randomness = Randomness(seed, strategy)
         self._engine = Engine(train_step, mode, placement, self._randomness, counters)
         self._audit = Audit([*counters, self._randomness.variable], console.warn)
@@ -253,7 +255,7 @@ class Trainer:
     def _state(self) -> dict[str, Any]:
         """All that a checkpoint holds."""
         own = {"rng": self.rng, "writer": self.writer, "eval_writer": self.eval_writer}
-        return {**self.state, OWN: own | {"hooks": hook_states(self._hooks)}}
+        return {**self.state, OWN: own | {"hooks": hook_states(self._hooks), "metrics": self._metrics}}
 
     def _open_source(self, data: Any) -> Source:
         return open_source(data, self._seed, self._console, self._placement.own_rows)
@@ -339,6 +341,8 @@ class Trainer:
         self._source.prepare()
         if not self._tracer.is_ready:
             self._prepare_step()
+        if not self._source.taken:
+            self._metrics.reset()
         last = target.last_step(before, self._source)
         room = min(self._cadence.steps_to_next(before), target.steps_left(before))
         count, started = int(min(room, self._clock.loop_length)), time.perf_counter()
@@ -350,7 +354,7 @@ class Trainer:
         self._show_steps(last)
 
     def _show_steps(self, last: float | None) -> None:
-        self._console.show_steps(self._progress.step, last, self._progress.means())
+        self._console.show_steps(self._progress.step, last, self._train_results())
 
     def _finish_step(self, target: Target) -> None:
         """Does what is due after a step and not yet done."""
@@ -411,11 +415,14 @@ class Trainer:
             found = Inventory(self._state)
             check_finite(found, progress.step)
             self._tracer.notice_steps(found)
-            record = self._resumer.record(found, self._audit.written)
-            record["copies"] = self._placement.gather_copies(self._state, self._audit.written)
+            record = self._record(found)
             self._repeats.mark_save(progress.step, self._conditions(found))
             self._checkpointer.save(progress.step, record, (progress.eval or {}) | ranking)
             self._clock.record_save()
+
+    def _record(self, found: Inventory) -> dict[str, Any]:
+        copies = self._placement.gather_copies(self._state, self._audit.written)
+        return self._resumer.record(found, self._audit.written) | {"copies": copies}
 
     def _due(self) -> Due:
         due = self._progress.due(self._cadence, self._source.between_epochs)
@@ -458,7 +465,7 @@ class Trainer:
         return Report(
             step=progress.step,
             epoch=finished_epochs(self._source),
-            train=progress.means(),
+            train=self._train_results(),
             eval=None if progress.eval is None else dict(progress.eval),
             writer=self.writer,
             eval_writer=self.eval_writer,
@@ -468,6 +475,9 @@ class Trainer:
             _logs=logs,
             _has_evaluator=bool(self._evaluators),
         )
+
+    def _train_results(self) -> dict[str, float]:
+        return self._metrics.correct(self._progress.means())
 
     def _snapshot(self, *, only_random: bool = False) -> Snapshot:
         return Snapshot(self._state, only_random)

@@ -1,0 +1,217 @@
+"""Calls Keras callbacks as `Model.fit` does, and keeps their state over a restart."""
+
+import collections
+import contextlib
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras.callbacks import (
+    BackupAndRestore,
+    Callback,
+    CallbackList,
+    CSVLogger,
+    ModelCheckpoint,
+    ProgbarLogger,
+    SwapEMAWeights,
+    TensorBoard,
+)
+
+from checkpointing import Inventory
+from trainers.fitting import files, keras_internals
+from trainers.fitting.attributes import Attributes
+from trainers.fitting.steps import Logs
+from trainers.folder import RunFolder
+
+_TRAIN_BATCH = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_TEST_BATCH = ("on_test_batch_begin", "on_test_batch_end")
+_TEST = ("on_test_begin", "on_test_end", *_TEST_BATCH)
+
+
+def checked(callbacks: Any, logdir: str | None) -> list[Callback]:
+    """The user's `callbacks` argument as a list, without those that `fit` stands in for."""
+    if isinstance(callbacks, CallbackList):
+        callbacks = callbacks.callbacks
+    found = []
+    for callback in keras.tree.flatten(callbacks or []):
+        if not isinstance(callback, Callback):
+            raise TypeError(f"callbacks holds {callback!r}; give keras.callbacks.Callback objects.")
+        if isinstance(callback, TensorBoard) and logdir and _is_same(callback.log_dir, logdir):
+            raise ValueError(
+                f"The TensorBoard callback writes to {logdir}, where fit keeps its own curves. "
+                "Remove the callback, or give it another log_dir."
+            )
+        if not isinstance(callback, BackupAndRestore):
+            found.append(callback)
+        elif logdir:
+            warnings.warn(f"BackupAndRestore is not used: fit saves in {logdir}.", stacklevel=3)
+        else:
+            raise ValueError(
+                "fit saves and resumes by itself; replace BackupAndRestore by logdir=."
+            )
+    return found
+
+
+def _is_same(folder: str, other: str) -> bool:
+    return os.path.realpath(os.path.expanduser(folder)) == os.path.realpath(other)
+
+
+class Callbacks:
+    """The callbacks of one `fit`, with its History and its progress bar.
+
+    Args:
+        folder: The run's folder, if this process writes it.
+        warn: Told of a callback whose state cannot be saved.
+
+    Attributes:
+        want_train_batches: Some callback must be called around each training batch.
+        want_test_batches: The same for validation.
+    """
+
+    def __init__(
+        self,
+        callbacks: list[Callback],
+        model: keras.Model,
+        params: dict[str, Any],
+        folder: RunFolder | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._model, self._warn = model, warn
+        bar = params["verbose"] != 0
+        self._all = CallbackList(callbacks, True, bar, model, **params).callbacks
+        self.history = model.history
+        self._bars = [x for x in self._all if type(x) is ProgbarLogger]
+        self._others = [x for x in self._all if x not in self._bars]
+        self.want_train_batches = any(_listens(x, _TRAIN_BATCH) for x in self._others)
+        self.want_test_batches = any(_listens(x, _TEST_BATCH) for x in self._others)
+        self._best_files = files.BestFiles(self._all, folder)
+        self._attributes = {
+            name: Attributes(callback, _not_state(callback)) for name, callback in self._named()
+        }
+        self._warned: set[str] = set()
+        for swap in self._of(SwapEMAWeights):
+            # In what it takes for the last epoch, it drops weights that a longer run would need.
+            swap.set_params(params | {"epochs": 0})
+
+    @property
+    def append_to_files(self) -> bool:
+        return any(logger.append for logger in self._of(CSVLogger))
+
+    def call(self, hook: str, *args: Any) -> None:
+        """Calls a method of each callback. They share the logs, and may add to them."""
+        for callback in self._all:
+            getattr(callback, hook)(*args)
+        self._best_files.note()
+
+    def show(self, hook: str, *args: Any) -> None:
+        """Calls a method of the progress bar alone."""
+        for bar in self._bars:
+            getattr(bar, hook)(*args)
+
+    def begin(self, saved: Mapping[str, Any]) -> None:
+        """Calls `on_train_begin`. It wipes state, so `load_state_dict` must come after it."""
+        logs: Logs = {}
+        for name, callback in self._named(bar=True):
+            if not (isinstance(callback, CSVLogger) and name in saved):
+                callback.on_train_begin(logs)
+        for attributes in self._attributes.values():
+            attributes.prepare()
+
+    def end(self, logs: Logs | None, *, in_last_epoch: bool) -> None:
+        """Leaves the model as `Model.fit` would. None of this is saved."""
+        for swap in self._of(SwapEMAWeights) if in_last_epoch else ():
+            keras_internals.keep_average(swap)
+        optimizer = self._model.optimizer
+        if isinstance(optimizer, keras.Optimizer) and optimizer.built:
+            optimizer.finalize_variable_values(self._model.trainable_weights)
+        self.call("on_train_end", dict(logs or {}))
+
+    def close_files(self) -> None:
+        """For a `fit` that is left before the end of training."""
+        for callback in self._of(CSVLogger | TensorBoard):
+            with contextlib.suppress(Exception):  # It may not have begun.
+                callback.on_train_end({})
+
+    @contextlib.contextmanager
+    def undone_on(self, error: type[BaseException], found: Inventory) -> Iterator[None]:
+        """Puts back what a validation has changed, if that is cut short."""
+        names = [name for name, callback in self._named() if _listens(callback, _TEST)]
+        before = {name: self._state_of(name, found, unchanged_too=True) for name in names}
+        try:
+            yield
+        except error:
+            for name, state in before.items():
+                self._load(name, state)
+            raise
+
+    def state_dict(self, found: Inventory) -> dict[str, Any]:
+        """Leaves out what is `found` in the run's state."""
+        return {name: self._state_of(name, found) for name in self._attributes}
+
+    def load_state_dict(self, saved: Mapping[str, Any], next_epoch: int) -> None:
+        for name, callback in self._named():
+            if name in saved:
+                if isinstance(callback, CSVLogger):
+                    files.resume_csv(callback, saved[name]["file"].tobytes(), next_epoch)
+                self._load(name, saved[name])
+        self._best_files.resume()
+
+    def _state_of(
+        self, name: str, found: Inventory, *, unchanged_too: bool = False
+    ) -> dict[str, Any]:
+        callback = dict(self._named())[name]
+        if _has_state_dict(callback):
+            state = {"own": copy.deepcopy(callback.state_dict())}
+        else:
+            state = self._attributes[name].state_dict(found, unchanged_too=unchanged_too)
+        if isinstance(callback, CSVLogger):
+            state["file"] = np.frombuffer(files.read_csv(callback), np.uint8)
+        if (lost := state.pop("lost", ())) and name not in self._warned:
+            self._warned.add(name)
+            self._warn(
+                f"The callback {name} changes {', '.join(lost)}, which cannot be saved, so a "
+                "restart would lose that. Keep numbers, arrays, lists and dicts in attributes of "
+                "a Callback, or give it state_dict and load_state_dict."
+            )
+        return state
+
+    def _load(self, name: str, state: Mapping[str, Any]) -> None:
+        callback = dict(self._named())[name]
+        if "own" not in state:
+            self._attributes[name].load_state_dict(state)
+        elif _has_state_dict(callback):
+            callback.load_state_dict(state["own"])
+
+    def _named(self, *, bar: bool = False) -> Iterator[tuple[str, Any]]:
+        """By class, so that other callbacks can come and go between restarts."""
+        seen: collections.Counter[str] = collections.Counter()
+        for callback in self._all if bar else self._others:
+            seen[name := type(callback).__name__] += 1
+            yield name if seen[name] == 1 else f"{name} #{seen[name]}", callback
+
+    def _of(self, kind: Any) -> list[Any]:
+        return [callback for callback in self._all if isinstance(callback, kind)]
+
+
+def _has_state_dict(callback: Callback) -> bool:
+    return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
+
+
+def _not_state(callback: Callback) -> set[str]:
+    found = keras_internals.NOT_STATE.items()
+    return set().union(*(names for kind, names in found if isinstance(callback, kind)))
+
+
+def _listens(callback: Callback, hooks: tuple[str, ...]) -> bool:
+    """Whether one of these methods does anything. Some of Keras's own depend on a setting."""
+    idle: type = Callback
+    if isinstance(callback, ModelCheckpoint) and callback.save_freq == "epoch":
+        idle = ModelCheckpoint
+    elif isinstance(callback, TensorBoard) and callback.update_freq == "epoch":
+        idle = Callback if keras_internals.is_profiling(callback) else TensorBoard
+    methods = ((getattr(callback, hook), getattr(idle, hook)) for hook in hooks)
+    return any(getattr(method, "__func__", None) is not unused for method, unused in methods)

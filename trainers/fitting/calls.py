@@ -1,0 +1,68 @@
+"""Tells the calls of `fit` on one folder apart.
+
+Each call is a run of its own, so a restarted script finds the model after each call as it was.
+"""
+
+import dataclasses
+import os
+import posixpath
+import weakref
+from typing import Any
+
+import keras
+
+from trainers.fitting.curves import numbers
+from trainers.seeding import derive_seed
+
+_Calls = dict[str | None, "Call"]
+_by_model: weakref.WeakKeyDictionary[keras.Model, _Calls] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class Call:
+    """The coming call of `fit` for one model and folder.
+
+    Attributes:
+        number: From 1. A call that fails or runs out of time keeps its number.
+        first_step: The steps of the calls before it.
+        follows: A hash of how those ended.
+    """
+
+    root: str | None
+    number: int = 1
+    first_step: int = 0
+    follows: int = 0
+    _paused: tuple | None = None
+    _earlier_sources: list = dataclasses.field(default_factory=list)
+
+    @property
+    def logdir(self) -> str | None:
+        if self.root is None or self.number == 1:
+            return self.root
+        return posixpath.join(self.root, f"fit-{self.number}")
+
+    def is_next(self, model: keras.Model, initial_epoch: int) -> bool:
+        """False if this one ran out of time, and the script has gone on to its next phase."""
+        return self._paused in (None, (model.optimizer, initial_epoch))
+
+    def begin(self) -> None:
+        """Leaves the last call's data as its training did, since this call may read it too."""
+        while self._earlier_sources:
+            getattr(self._earlier_sources.pop(), "catch_up", bool)()
+
+    def pause(self, model: keras.Model, initial_epoch: int) -> None:
+        self._paused = model.optimizer, initial_epoch
+
+    def finish(self, step: int, logs: dict[str, Any] | None, sources: list) -> None:
+        self.follows = derive_seed(self.follows, step, repr(sorted(numbers(logs or {}).items())))
+        self.number, self.first_step = self.number + 1, step
+        self._paused, self._earlier_sources = None, sources
+
+
+def coming_call(model: keras.Model, logdir: str | os.PathLike[str] | None) -> Call:
+    root = key = None if logdir is None else os.path.expanduser(logdir)
+    if root is not None:
+        key = root.rstrip("/") if "://" in root else os.path.realpath(root)
+    call = _by_model.setdefault(model, {}).setdefault(key, Call(root))
+    call.root = root
+    return call

@@ -1,0 +1,182 @@
+"""Turns the data arguments of `fit` into data that the Trainer takes.
+
+Keras's own adapters check those arguments and cast the arrays, so both accept the same.
+"""
+
+import dataclasses
+import inspect
+import itertools
+import math
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainers.fitting import keras_internals
+from trainers.seeding import derive_seed, temporary_seeds
+from trainers.sources import Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """Batches, and how Keras cuts them into epochs.
+
+    Attributes:
+        batches: What `Trainer` takes as `data`.
+        seed: Their order is a function of this.
+        steps: The batches in an epoch, if the user has set that.
+        length: The same, or else the batches in a pass, if that is known.
+        spec: For data that Python reads, the specs that its batches have in common.
+    """
+
+    batches: Any
+    seed: int
+    steps: int | None
+    length: int | None
+    spec: Any = None
+
+
+def adapt(
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    *,
+    seed: int,
+    batch_size: int | None,
+    steps: int | None,
+    shuffle: bool | str = False,
+    class_weight: dict | None = None,
+    validates: bool = False,
+) -> Data:
+    """Training data goes on from one epoch to the next. Validation data starts again, if it can."""
+    if isinstance(x, tf.distribute.DistributedDataset):
+        raise TypeError("fit splits each batch between the replicas; pass the dataset itself.")
+    is_generator = inspect.isgenerator(x)
+    if is_generator:
+        x = _with_own_generators(x, seed)
+    with temporary_seeds(seed, host=True):  # An adapter reads two batches, to learn their shapes.
+        adapter = keras_internals.get_data_adapter(
+            x, y, sample_weight, batch_size, steps, shuffle, class_weight
+        )
+        arrays = keras_internals.arrays_of(adapter)
+        dataset = None if arrays else adapter.get_tf_dataset()
+    limit = steps if validates else None
+    length = steps or adapter.num_batches
+    if arrays:
+        return Data(_from_arrays(adapter, *arrays, shuffle, seed, limit), seed, steps, length)
+
+    assert dataset is not None
+    if batch_size and not validates:
+        warnings.warn(f"batch_size={batch_size} has no effect: x is in batches.", stacklevel=3)
+    is_endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY or (
+        isinstance(x, keras.utils.PyDataset) and x.num_batches is None
+    )
+    if is_endless and not steps:
+        name, argument = (
+            ("validation_data", "validation_steps") if validates else ("x", "steps_per_epoch")
+        )
+        raise ValueError(f"{name} never ends; give {argument}=.")
+    if isinstance(x, tf.data.Dataset):
+        return Data(dataset.take(limit) if limit else dataset, seed, steps, length)
+    if is_generator:
+        x = keras_internals.generated_batches(adapter)
+    elif isinstance(x, keras.utils.PyDataset):
+        x = _KerasPyDataset(x, seed if shuffle else None, class_weight, limit)
+    elif limit:
+        x = _FirstBatches(x, limit)
+    return Data(x, seed, steps, length, dataset.element_spec)
+
+
+def _from_arrays(
+    adapter: Any, arrays: Any, batch_size: int, shuffle: bool | str, seed: int, limit: int | None
+) -> Any:
+    leaves = tf.nest.flatten(arrays)
+    if shuffle != "batch" and all(map(_is_dense, leaves)):
+        rows = slice(limit and limit * batch_size)
+        arrays = keras.tree.map_structure(lambda array: _as_array(array)[rows], arrays)
+        return Arrays(keras.tree.lists_to_tuples(arrays), batch_size, shuffle=bool(shuffle))
+    if not shuffle:
+        return adapter.get_tf_dataset().take(limit or -1)
+    return lambda epoch: keras_internals.shuffled_dataset(adapter, derive_seed(seed, epoch))
+
+
+def _is_dense(array: Any) -> bool:
+    return not (array is None or isinstance(array, tf.SparseTensor | tf.RaggedTensor))
+
+
+def _as_array(array: Any) -> Any:
+    return array if tf.is_tensor(array) else np.asanyarray(array)
+
+
+def _with_own_generators(batches: Iterator, seed: int) -> Iterator:
+    """Gives a generator its own `random` and `np.random`, so that a replay draws the same."""
+    with temporary_seeds(seed, host=True):
+        own = random.getstate(), np.random.get_state()
+    while True:
+        others = _swap_generators(own)
+        try:
+            batch = next(batches, None)
+        finally:
+            own = _swap_generators(others)
+        if batch is None:
+            return
+        yield keras.tree.map_structure(keras_internals.from_scipy, batch)
+
+
+def _swap_generators(states: tuple) -> tuple:
+    before = random.getstate(), np.random.get_state()
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    return before
+
+
+class _KerasPyDataset(keras.utils.PyDataset):
+    """A PyDataset as Keras reads it: its batches in a shuffled order, and weighed by class."""
+
+    def __init__(
+        self,
+        data: keras.utils.PyDataset,
+        seed: int | None,
+        class_weight: dict | None,
+        limit: int | None,
+    ) -> None:
+        super().__init__(data.workers, data.use_multiprocessing, data.max_queue_size)
+        self._data, self._seed, self._class_weight, self._limit = data, seed, class_weight, limit
+        self._epoch = 0
+        self._order: np.ndarray | None = None
+
+    @property
+    def num_batches(self) -> int | None:
+        count = self._data.num_batches
+        return min(count or math.inf, self._limit) if self._limit else count
+
+    def __getitem__(self, index: int) -> Any:
+        batch = self._data[index if self._order is None else int(self._order[index])]
+        if isinstance(batch, dict):
+            return batch
+        batch = (batch,) if isinstance(batch, np.ndarray) else tuple(batch)
+        if self._class_weight is not None and len(batch) == 2:
+            batch += (keras_internals.class_weight_to_sample_weights(batch[1], self._class_weight),)
+        return keras.tree.map_structure(keras_internals.from_scipy, batch)
+
+    def on_epoch_begin(self) -> None:
+        self._data.on_epoch_begin()
+        if self._seed is not None and (count := self.num_batches):
+            self._order = np.random.default_rng([self._seed, self._epoch]).permutation(count)
+
+    def on_epoch_end(self) -> None:
+        self._data.on_epoch_end()
+        self._epoch += 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _FirstBatches:
+    data: Any
+    count: int
+
+    def __iter__(self) -> Iterator:
+        return itertools.islice(self.data, self.count)

@@ -1,0 +1,283 @@
+"""A Trainer that calls Keras's callbacks at the places where `Model.fit` does."""
+
+import contextlib
+import math
+import operator
+import random
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from checkpointing import Checkpoint, Inventory
+from trainers.checkpointer import RECORD
+from trainers.errors import NonFiniteError, TrainingError
+from trainers.fitting import curves, keras_internals
+from trainers.fitting.callbacks import Callbacks
+from trainers.fitting.epochs import KerasEpochs
+from trainers.fitting.plan import Plan
+from trainers.fitting.steps import Logs, Step
+from trainers.fitting.validation import Validation
+from trainers.progress import Progress
+from trainers.report import Report
+from trainers.schedule import Target, finished_epochs
+from trainers.signals import Abandoned
+from trainers.trainer import Trainer
+
+_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
+_HOOKS = ("on_train_begin", "on_epoch_begin", *_BATCH_HOOKS, "on_test_begin", "on_epoch_end")
+
+
+class _Latest(Progress):
+    """Keras's logs are running means already, so only the latest count.
+
+    Attributes:
+        diverged_at: The first step whose loss was not finite. A callback may deal with that.
+    """
+
+    def __init__(self, first_step: int) -> None:
+        super().__init__()
+        self.step = first_step
+        self.diverged_at: int | None = None
+
+    def add(self, count: int, results: dict[str, list[float]], exempt: Collection[str]) -> None:
+        finite = list(map(math.isfinite, results.get("loss", ())))
+        if self.diverged_at is None and not all(finite):
+            self.diverged_at = self.step + 1 + finite.index(False)
+        super().add(count, {}, exempt)
+        self._logged = {key: values[-1] for key, values in results.items()}
+
+
+class Fitter(Trainer):
+    """Serves one call of `fit`. The end of an epoch is its evaluation.
+
+    Attributes:
+        logs: Those of the latest finished epoch.
+        script_random: The state of Python's generator, as the script would have it under Keras.
+    """
+
+    _progress: _Latest
+    _source: Any
+
+    def __init__(self, model: keras.Model, plan: Plan, **options: Any) -> None:
+        self._model, self._plan = model, plan
+        self._step = Step(model, trains=True)
+        self.script_random = random.getstate()
+        self.logs: Logs | None = None
+        strategy = keras_internals.strategy_of(model)
+        mode = "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
+        super().__init__(
+            self._step.function,
+            plan.data,
+            {"model": model, "optimizer": model.optimizer, "outside": []},
+            logdir=plan.call.logdir,
+            evaluate=self.evaluate,
+            mode=mode,
+            strategy=strategy,
+            allow_changes=plan.allow_changes,
+            quiet=plan.verbose == 0,
+            **options,
+        )
+        self._metric = self._ranked_by
+        self._validation = plan.validation and Validation(
+            model, plan.validation, mode, strategy, self._placement, self._console
+        )
+        self.sources = [self._source, *([self._validation.source] if self._validation else [])]
+        params = {"verbose": plan.verbose, "epochs": plan.epochs, "steps": plan.data.length}
+        self.callbacks = Callbacks(plan.callbacks, model, params, self._folder, self._console.warn)
+        self._curves = curves.Curves(self.state, self.writer, self.eval_writer)
+        self._graph: tf.Graph | None = None
+        self._shared_logs: Logs = {}
+        self._holders: list[dict[str, Any]] = []
+
+    # Starting and saving.
+
+    def _open_source(self, data: Any) -> Any:
+        return KerasEpochs(data, self._console, self._placement.own_rows, self._plan.initial_epoch)
+
+    def _new_progress(self) -> Progress:
+        return _Latest(self._plan.call.first_step)
+
+    def _record(self, found: Inventory) -> dict[str, Any]:
+        own = self._plan.state_dict() | {
+            "epochs": finished_epochs(self._source),
+            "callbacks": self.callbacks.state_dict(found) if self._plan.call.logdir else {},
+            "validation": self._validation and self._validation.position,
+            "stop_training": bool(self._model.stop_training),
+            "logs": self.logs,
+        }
+        return super()._record(found) | {"fit": own}
+
+    def _start_from(self, checkpoint: Checkpoint | None) -> None:
+        saved = checkpoint.state_dict(RECORD).get("fit") if checkpoint else None
+        if checkpoint and (changes := self._plan.compare(saved)):
+            self._console.say(f"Continuing with changed settings: {changes}.")
+        self._model.stop_training = False
+        # First, so that what it does to the model is not done again to the restored one.
+        with self._calling("on_train_begin"):
+            self.callbacks.begin(saved["callbacks"] if saved else {})
+        super()._start_from(checkpoint)
+        if saved is None:
+            self._curves.write_graph(self._graph)
+            return
+        source = self._source
+        in_epoch = source.taken and self._progress.eval is None
+        self.callbacks.load_state_dict(
+            saved["callbacks"], source.epoch if in_epoch else saved["epochs"]
+        )
+        self._model.stop_training, self.logs = saved["stop_training"], saved["logs"]
+        if self._validation:
+            self._validation.seek(saved["validation"], self._progress.step)
+        if in_epoch:
+            self.callbacks.show("on_epoch_begin", source.epoch, {})
+
+    def _prepare_step(self) -> None:
+        model, spec = self._model, self._source.batch_spec()
+        is_plain = type(model).train_step is keras.Model.train_step
+        with self._as_the_script():
+            if self._placement.replicas > 1 or (model.run_eagerly and is_plain):
+                keras_internals.build(model, spec)
+            if self._engine.is_compiled:
+                with contextlib.suppress(TrainingError):  # It may change variables outside.
+                    super()._prepare_step()
+                self._graph, _ = self._engine.trace(spec)
+                self._add_outside_variables(self._graph)
+        if not self._tracer.is_ready:
+            super()._prepare_step()
+
+    @contextlib.contextmanager
+    def _as_the_script(self) -> Iterator[None]:
+        """Layers that are made only now take their seeds from where they would under Keras."""
+        ours, is_first = random.getstate(), self._graph is None
+        random.setstate(self.script_random)
+        yield
+        if is_first:
+            self.script_random = random.getstate()
+        random.setstate(ours)
+
+    def _add_outside_variables(self, graph: tf.Graph) -> None:
+        """Saves what the step uses beside the model, such as a weight in a loss function."""
+        found = Inventory(self._state)
+        own = {id(self.step_tensor), id(self.writer.step_tensor), id(self._randomness.variable)}
+        self.state["outside"].extend(
+            v for v in graph.variables if id(v) not in own and found.key_of(v) is None
+        )
+
+    def _save_if_due(self, *, forced: bool) -> None:
+        try:
+            if self._progress.diverged_at is None:  # Else the last good checkpoint stays.
+                super()._save_if_due(forced=forced)
+        except NonFiniteError as error:  # With a key, it would get advice that needs a Trainer.
+            raise NonFiniteError(str(error), error.step) from None
+
+    # An epoch.
+
+    def _run_steps(self, target: Target) -> None:
+        model, source, callbacks = self._model, self._source, self.callbacks
+        if source.between_epochs or not source.taken:
+            if callbacks.append_to_files and self._checkpointer.saved_step is None:
+                self._save_if_due(forced=True)  # A restart must know where this run's rows start.
+            self._call("on_epoch_begin", finished_epochs(source), {})
+        source.prepare()
+        # Like Keras, it looks at `stop_training` after each group of batches.
+        by_group = callbacks.want_train_batches or model.stop_training
+        group = model.steps_per_execution if by_group else source.room + source.taken
+        if by_group and source.taken % group == 0:
+            self._call("on_train_batch_begin", source.taken, {})
+
+        before = self._progress.step
+        super()._run_steps(Target(before + min(source.room, group - source.taken % group), None))
+        source.count(self._progress.step - before)
+
+        logs = self._step.batch_logs(self._progress.means())
+        if by_group and (source.taken % group == 0 or source.between_epochs):
+            self._call("on_train_batch_end", source.taken - 1, logs)
+            if model.stop_training:
+                source.end_epoch()
+        else:
+            callbacks.show("on_train_batch_end", source.taken - 1, logs)
+        if (step := self._progress.diverged_at) and not model.stop_training:
+            raise NonFiniteError(
+                f"The loss is not finite at step {step}, in epoch {source.epoch + 1}.", step
+            )
+
+    def evaluate(self) -> dict[str, float]:
+        """Ends the epoch. Returns the numbers in its logs, which a restart must repeat."""
+        epoch, metric = self._source.epoch, self._metric or ""
+        logs = self._step.final_logs(self._progress.means())
+        if validates := self._plan.validates_after(epoch):
+            logs |= {f"val_{key}": value for key, value in self._validate().items()}
+        self.logs, self._shared_logs = logs, dict(sorted(logs.items()))
+        self._call("on_epoch_end", epoch, self._shared_logs)
+        is_skipped = self._validation and not validates and metric.startswith("val_")
+        self._ranked_by = None if is_skipped else metric
+        found = curves.numbers(self._shared_logs)
+        return {key: value for key, value in found.items() if key in logs or key == metric}
+
+    def _validate(self) -> Logs:
+        """Unlike a Trainer's evaluation it may change the state, as an RNN's does under Keras."""
+        assert self._validation
+        before = self._snapshot()
+        try:
+            with (
+                self.callbacks.undone_on(Abandoned, before.inventory),
+                self._calling("on_test_begin"),
+            ):
+                return self._validation.run(
+                    self.callbacks, self._poll_signals, self._tracer.revision
+                )
+        except Abandoned:
+            before.restore()
+            raise
+
+    def _call(self, hook: str, *args: Any) -> None:
+        with self._calling(hook):
+            self.callbacks.call(hook, *args)
+
+    @contextlib.contextmanager
+    def _calling(self, hook: str) -> Iterator[None]:
+        """Callbacks draw the same numbers after a restart, and their changes take effect."""
+        moment = self._progress.step * len(_HOOKS) + _HOOKS.index(hook)
+        if self._engine.calls_python and hook not in _BATCH_HOOKS:
+            self._tracer.notice_steps(Inventory(self._state))
+        before = self._attributes()
+        with self._randomness.seeded("callbacks", moment, host=not self._source.runs_python):
+            yield
+        if self._model.optimizer is not self.state["optimizer"]:
+            raise TrainingError(
+                f"A callback has compiled the model in {hook}. Do that between two calls of fit."
+            )
+        # A walk of the state would take longer than a small step.
+        if hook not in _BATCH_HOOKS or any(map(operator.is_not, before, self._attributes())):
+            found = Inventory(self._state)
+            self._tracer.notice_observer("A callback", self._state, found)
+            kinds = keras.Layer | keras.Optimizer | tf.Module
+            self._holders = [vars(x) for x in found.parts.values() if isinstance(x, kinds)]
+
+    def _attributes(self) -> list[Any]:
+        return [value for holder in self._holders for value in holder.values()]
+
+    # What is reported.
+
+    def _train_results(self) -> dict[str, float]:
+        return self._progress.means()
+
+    def _show_steps(self, last: float | None) -> None:
+        """Keras's progress bar does that."""
+
+    def _call_hooks(self, report: Report) -> str | None:
+        return "A callback" if self._model.stop_training and self._source.between_epochs else None
+
+    def _write(self, report: Report, *, logs: bool, evaluated: bool) -> None:
+        super()._write(report, logs=logs, evaluated=False)
+        if logs:
+            self._curves.write_rates(report.step)
+        if evaluated:
+            self._curves.write_epoch(report.step, report.epoch, self._shared_logs)
+
+    def _say_why_it_ends(self, target: Target, received: int, is_new: bool, reopen: bool) -> None:
+        if self._progress.stopped_by and not is_new:
+            self._console.say(f"A callback stopped this run in epoch {self._source.epoch + 1}.")
+        else:
+            super()._say_why_it_ends(target, received, is_new, reopen)

@@ -1,0 +1,115 @@
+"""The private Keras names that `fit` needs. The comparisons with Keras's own `fit` hold them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.trainers.data_adapters import (
+    array_data_adapter,
+    array_slicing,
+    data_adapter_utils,
+    get_data_adapter,
+)
+from keras.src.utils.python_utils import pythonify_logs
+
+__all__ = ["get_data_adapter", "pythonify_logs"]
+
+train_validation_split = array_slicing.train_validation_split
+class_weight_to_sample_weights = data_adapter_utils.class_weight_to_sample_weights
+
+_callbacks = keras.callbacks
+NOT_STATE: dict[Any, set[str]] = {
+    _callbacks.Callback: {"params", "_model"},
+    # These two are set together at the first epoch's end, which may flip the sign of `min_delta`.
+    (_callbacks.EarlyStopping, _callbacks.ReduceLROnPlateau, _callbacks.ModelCheckpoint): {
+        "monitor_op",
+        "min_delta",
+    },
+    _callbacks.CSVLogger: {"csv_file", "writer", "append_header"},
+    _callbacks.TensorBoard: {
+        "_batch_trace_context",
+        "_is_tracing",
+        "_prev_summary_state",
+        "_profiler_started",
+        "_summary_module",
+        "_writers",
+    },
+}
+"""By class, the attributes that a callback makes anew in each process."""
+
+
+def arrays_of(adapter: Any) -> tuple[Any, int] | None:
+    """The arrays behind a data adapter, cast as Keras does, and its batch size, if it has any."""
+    if not isinstance(adapter, array_data_adapter.ArrayDataAdapter):
+        return None
+    return array_slicing.convert_to_sliceable(adapter._inputs, "tensorflow"), adapter.batch_size
+
+
+def shuffled_dataset(adapter: Any, seed: int) -> tf.data.Dataset:
+    """An array adapter's batches. Some versions shuffle by `seed`, others by the global seed."""
+    adapter._epoch = seed
+    return adapter.get_tf_dataset()
+
+
+def generated_batches(adapter: Any) -> Iterator:
+    """All batches of a generator, those that its adapter has looked at included."""
+    return adapter.generator()
+
+
+def from_scipy(value: Any) -> Any:
+    """A SciPy sparse matrix as a sparse tensor, and anything else as it is."""
+    is_sparse = data_adapter_utils.is_scipy_sparse(value)
+    return data_adapter_utils.scipy_sparse_to_tf_sparse(value) if is_sparse else value
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """The strategy in whose scope the model was made."""
+    return model._distribute_strategy
+
+
+def build(model: keras.Model, batch: Any) -> None:
+    """Makes the variables of a model, its metrics and its optimizer, without running it."""
+    with model.distribute_strategy.scope():
+        model._symbolic_build(data_batch=batch)
+
+
+@contextlib.contextmanager
+def weighing_output_losses(model: keras.Model, weigh: Callable) -> Iterator[None]:
+    """Where Keras gives the mean of one output's loss a weight of None, uses `weigh(mean)`."""
+    loss = model._compile_loss
+
+    def update(mean: keras.metrics.Mean, value: Any, **given: Any) -> None:
+        if given.get("sample_weight", 1) is None:
+            given["sample_weight"] = weigh(mean)
+        type(mean).update_state(mean, value, **given)
+
+    def shadow(owner: Any, name: str, method: Callable) -> None:
+        vars(owner)[name] = method
+        stack.callback(vars(owner).pop, name, None)
+
+    def shadow_means() -> None:
+        for mean in loss.metrics:
+            shadow(mean, "update_state", functools.partial(update, mean))
+
+    def build(*args: Any) -> None:
+        type(loss).build(loss, *args)
+        shadow_means()
+
+    with contextlib.ExitStack() as stack:
+        if loss is not None:
+            shadow(loss, "build", build)
+            shadow_means()
+        yield
+
+
+def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
+    return callback._should_trace
+
+
+def keep_average(callback: keras.callbacks.SwapEMAWeights) -> None:
+    """What this callback does after the last epoch: it drops the weights that are not averaged."""
+    if callback.swap_on_epoch and callback._ema_weights_in_model:
+        callback._finalize_ema_values()

@@ -18,7 +18,7 @@ from trainers.engine.strategies import place
 from trainers.graphs import Ops
 from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics
-from trainers.sources import batches
+from trainers.sources import Passes
 from trainers.tf_internals import forget_traces
 
 Evaluate = Callable[[], Mapping[str, Any] | None]
@@ -86,17 +86,10 @@ class Evaluator:
         before: Callable[[], object] | None = None,
         strategy: tf.distribute.Strategy | None = None,
     ) -> None:
-        if not batches.is_function(data):
-            _check_data(data)
-            if isinstance(data, Iterator):
-                raise ValueError(
-                    "The Evaluator's data is an iterator, which can be read only once. "
-                    "Pass a list, or a function that makes a new iterator."
-                )
         if isinstance(metrics, keras.Metric):
             metrics = [metrics]
         self._step = step
-        self._epochs = batches.Epochs(data)
+        self._passes = Passes(data)
         self._weight = weight
         self._metrics = (
             metrics if isinstance(metrics, Mapping) else {m.name: m for m in metrics or ()}
@@ -126,26 +119,17 @@ class Evaluator:
         total, count = 0.0, 0
         # Keras's metrics read, add and assign, so workers would overwrite each other's updates.
         in_turn = bool(self._metrics)
-        for weighted, weight in placement.map(
-            self._compiled[key], self._open(now.number), in_turn=in_turn
-        ):
-            now.between_batches()
-            total, count = total + float(weight), count + 1
-            for name, value in weighted.items():
-                sums[name] += float(value)
+        with self._passes.reading(now.number) as batches:
+            for weighted, weight in placement.map(self._compiled[key], batches, in_turn=in_turn):
+                now.between_batches()
+                total, count = total + float(weight), count + 1
+                for name, value in weighted.items():
+                    sums[name] += float(value)
         if not count or (sums and not total):
             found = "a total weight of 0" if count else "no batches"
             raise ValueError(f"The Evaluator's data has {found}, so there is nothing to average.")
         means = {name: value / total for name, value in sums.items()}
         return running.correct(means) | self._read_metrics()
-
-    def _open(self, number: int) -> Iterator:
-        if batches.is_function(self._epochs.data):
-            data = self._epochs.data()
-            _check_data(data)
-            return batches.Epochs(data).open()
-        self._epochs.catch_up(number)
-        return self._epochs.open()
 
     def _compile(self, mode: str, placement: Placement) -> Callable:
         def weighed(batch: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
@@ -157,11 +141,10 @@ class Evaluator:
             return {k: tf.math.multiply_no_nan(v, weight) for k, v in results.items()}, weight
 
         step = compile_step(placement.summed(weighed), mode)
-        data = self._epochs.data
-        if mode == "eager" or placement.is_remote or not isinstance(data, tf.data.Dataset):
+        if mode == "eager" or placement.is_remote or self._passes.spec is None:
             return step
         # One graph for all of the dataset's shapes.
-        return step.get_concrete_function(data.element_spec)  # type: ignore[attr-defined]
+        return step.get_concrete_function(self._passes.spec)  # type: ignore[attr-defined]
 
     def _weigh(self, batch: Any, results: dict[str, tf.Tensor]) -> Any:
         if not isinstance(self._weight, str):
@@ -176,9 +159,3 @@ class Evaluator:
             result = metric.result()
             values |= as_floats(result if isinstance(result, Mapping) else {name: result}, name)
         return values
-
-
-def _check_data(data: Any) -> None:
-    batches.check_batches(data, "The Evaluator's data")
-    if batches.length(data) == float("inf"):
-        raise ValueError("The Evaluator's data never ends; drop its repeat(), or add take(n).")

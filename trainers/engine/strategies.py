@@ -35,6 +35,9 @@ def place(strategy: tf.distribute.Strategy | None, mode: str, peer_timeout: floa
     remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
     if mode == "xla" or (remote and mode == "eager"):
         raise ValueError(f'{type(strategy).__name__} cannot run in mode {mode!r}; use "graph".')
+    cluster = strategy.cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if cluster.task_type == "evaluator":
+        return EvaluatorTask(strategy)
     if remote:
         return ParameterServers(strategy, peer_timeout)
     local = len(strategy.extended.worker_devices)
@@ -77,6 +80,22 @@ class Replicas(Placement):
             return tf.nest.map_structure(lambda x: self._strategy.reduce("SUM", x, None), results)
 
         return run
+
+
+class EvaluatorTask(Replicas):
+    """The "evaluator" of a cluster. TensorFlow calls it a chief, but it is no part of the run."""
+
+    is_chief = False
+
+    def for_training(self, step: Callable) -> Callable:
+        def refuse(batch: Any) -> None:
+            raise TrainingError(
+                'TF_CONFIG makes this process the "evaluator", which must not train. Have it run '
+                "`stepkeeper evaluate RUN --watch`. In Python, give a read-only CheckpointManager's "
+                "checkpoints to an Evaluator."
+            )
+
+        return tf.autograph.experimental.do_not_convert(refuse)
 
 
 class Workers(Replicas):

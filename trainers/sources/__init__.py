@@ -5,9 +5,10 @@ from typing import Any
 from trainers.sources.arrays import Arrays
 from trainers.sources.base import Cursor, Listener, Source
 from trainers.sources.indexed import ArraySource, EmptySource, OwnRows
-from trainers.sources.replay import ReplaySource
+from trainers.sources.observers import Bystanders, Passes
+from trainers.sources.stream import StreamSource
 
-__all__ = ["Arrays", "Cursor", "Listener", "Source", "open_source"]
+__all__ = ["Arrays", "Bystanders", "Cursor", "Listener", "Passes", "Source", "open_source"]
 
 
 def open_source(
@@ -18,4 +19,4 @@ def open_source(
         return EmptySource(listener)
     if isinstance(data, Arrays):
         return ArraySource(data, seed, listener, own_rows)
-    return ReplaySource(data, seed, listener)
+    return StreamSource(data, seed, listener)

@@ -59,6 +59,7 @@ class Source(abc.ABC):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self.epoch, self.taken, self.between_epochs = Position()
+        self._step = 0  # Of the latest seek.
 
     @property
     def runs_python(self) -> bool:
@@ -71,6 +72,16 @@ class Source(abc.ABC):
 
         The source saves and restores them. Nobody else may put an earlier value back.
         """
+        return []
+
+    @property
+    def generators(self) -> list[Any]:
+        """The generators and variables that the data may draw from."""
+        return []
+
+    @property
+    def in_use(self) -> list[Any]:
+        """The shuffles and generators that nobody else may use until this epoch is over."""
         return []
 
     @abc.abstractmethod
@@ -124,7 +135,11 @@ class Source(abc.ABC):
                 "at the same epoch and batch, in the order of the new data."
             )
             notes = {}
+        self._step = record.get("step", 0)
         self._go_to(position, notes)
+
+    def catch_up(self) -> None:  # noqa: B027 (most sources put nothing off)
+        """Does now what `seek` has put off. It starts no new epoch."""
 
     @abc.abstractmethod
     def _notes(self) -> dict[str, Any]:

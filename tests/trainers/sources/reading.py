@@ -1,0 +1,51 @@
+"""Reads a source without a Trainer, which makes hundreds of resumes cheap."""
+
+import itertools
+import json
+
+from checkpointing.format import values
+from trainers import set_seed
+from trainers.sources import open_source
+from trainers.sources.batches import fingerprint
+
+
+class Heard:
+    def __init__(self):
+        self.said, self.warnings = [], []
+        self.say, self.warn = self.said.append, self.warnings.append
+
+    def show_skip(self, unit, done, total):
+        pass
+
+
+class Run:
+    """A program's start: it seeds, makes its data and perhaps resumes from a record."""
+
+    def __init__(self, make, record=None):
+        set_seed(0)
+        self.heard = Heard()
+        self.source = open_source(make(), 0, self.heard)
+        if record:
+            self.source.seek(record)
+            self.source.batch_spec()
+
+    def batches(self, count):
+        found = []
+        while len(found) < count:
+            self.source.prepare()
+            found += self.source.take(count - len(found))
+        return found
+
+    def read(self, count):
+        return [fingerprint(batch) for batch in self.batches(count)]
+
+    def save(self):
+        """The record, as a checkpoint gives it back."""
+        arrays = {}
+        stored = json.dumps(values.encode(self.source.state_dict(), "record", arrays))
+        return values.decode(json.loads(stored), arrays)
+
+    def read_and_save(self, count):
+        """The batches, and the record before each."""
+        pairs = [(self.save(), self.read(1)) for _ in range(count)]
+        return list(itertools.chain(*(read for _, read in pairs))), [saved for saved, _ in pairs]

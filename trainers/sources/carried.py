@@ -1,0 +1,197 @@
+"""What data carries from one epoch into the next: generators, shuffles and plain attributes."""
+
+import contextlib
+import copy
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainers.seeding import seed_host
+from trainers.sources import tf_internals
+from trainers.sources.pipeline import Pipeline
+
+_COPY_BYTES = 2**26
+_ONE_ITERATOR = 2
+_MANY_ITERATORS = 2**24
+
+
+def global_generators() -> list[Any]:
+    """Those that a loader uses unless it has one of its own."""
+    torch = sys.modules.get("torch")
+    return [random, np.random, *([torch.default_generator] if torch else [])]
+
+
+def seed_globals(seed: int) -> None:
+    seed_host(seed)
+    for generator in global_generators()[2:]:
+        generator.manual_seed(seed)
+
+
+def get_states(generators: Sequence) -> list[Any]:
+    """The state of each generator or variable, as values that a checkpoint can hold."""
+    return [_get_state(generator) for generator in generators]
+
+
+def set_states(generators: Sequence, states: Sequence) -> None:
+    """The inverse of `get_states`. States that are of other generators are left out."""
+    for generator, state in zip(generators, states, strict=False):
+        if state is not None and _outline(state) == _outline(_get_state(generator)):
+            _set_state(generator, state)
+
+
+def changed(generators: Sequence, states: Sequence) -> list[Any]:
+    """The generators that have been drawn from since they had those states."""
+    pairs = zip(generators, states, strict=False)
+    return [generator for generator, state in pairs if not _equal(_get_state(generator), state)]
+
+
+@contextlib.contextmanager
+def putting_back(generators: Sequence) -> Iterator[None]:
+    before = get_states(generators)
+    try:
+        yield
+    finally:
+        set_states(generators, before)
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, tf.Variable):
+        return generator.numpy()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if generator is random or isinstance(generator, random.Random):
+        version, words, gaussian = generator.getstate()
+        return {"version": version, "words": np.array(words, np.uint32), "gaussian": gaussian}
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state().numpy()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, tf.Variable):
+        generator.assign(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif generator is random or isinstance(generator, random.Random):
+        generator.setstate((state["version"], tuple(state["words"].tolist()), state["gaussian"]))
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.set_state(sys.modules["torch"].tensor(state))
+
+
+def _outline(state: Any) -> Any:
+    return (state.get("bit_generator"), {*state}) if isinstance(state, dict) else np.shape(state)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(a is b for a, b in zip(one, other, strict=True))
+    return one is other or np.array_equal(one, other)
+
+
+class Shuffles:
+    """Sets each `shuffle` to an epoch, whoever else has iterated it and however often.
+
+    An epoch gets the order that it has when nothing else iterates the dataset.
+
+    Attributes:
+        inner: The shuffles that the pipeline's functions refer to, and open as they are called.
+    """
+
+    def __init__(
+        self, datasets: Sequence[tf.data.Dataset], pipeline: Pipeline | None, of_function: bool
+    ) -> None:
+        self.stages = [dataset for dataset in datasets if tf_internals.reshuffles(dataset)]
+        # How many numbers each draws in an epoch. None until they have been counted.
+        strides: dict[int, int | None] = {}
+        self.inner = []
+        if pipeline:
+            known = {id(stage.dataset) for stage in pipeline.stages}
+            self.inner = [stage for stage in self.stages if id(stage) not in known]
+            strides = dict.fromkeys(map(id, self.inner))
+            for stage in pipeline.opened_late():
+                strides[id(stage.dataset)] = _MANY_ITERATORS if stage.is_cut_off else None
+        usual = _MANY_ITERATORS if of_function else _ONE_ITERATOR
+        self._strides = [strides.get(id(stage), usual) for stage in self.stages]
+        self._starts = [0] * len(self.stages)
+        self._counters: list[tf_internals.ShuffleCounter] = []
+
+    @property
+    def are_counted(self) -> bool:
+        """Whether any epoch can be set. If not, `count` is due after the first."""
+        return None not in self._strides
+
+    def set_epoch(self, epoch: int) -> None:
+        for counter, start, stride in zip(self._open(), self._starts, self._strides, strict=True):
+            counter.set(start + epoch * (stride or _ONE_ITERATOR))
+
+    def count(self) -> None:
+        for index, counter in enumerate(self._open()):
+            if self._strides[index] is None:
+                self._strides[index] = max(counter.get() - self._starts[index], _ONE_ITERATOR)
+
+    def start_here(self) -> None:
+        """Lets the first epoch follow the iterators made so far, as it did in format 1."""
+        if not self._counters:
+            self._starts = [counter.get() - _ONE_ITERATOR for counter in self._open()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"starts": list(self._starts), "strides": list(self._strides)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["starts"]) == len(self.stages):
+            self._starts, self._strides = list(state["starts"]), list(state["strides"])
+
+    def _open(self) -> list[tf_internals.ShuffleCounter]:
+        self._counters = self._counters or list(map(tf_internals.ShuffleCounter, self.stages))
+        return self._counters
+
+
+class Attributes:
+    """Remembers the attributes that a loader changes in its first epoch, such as its order."""
+
+    def __init__(self, loader: Any) -> None:
+        parts = getattr(loader, "__dict__", {}).values()
+        self._owners = [loader, *(x for x in parts if isinstance(x, keras.utils.PyDataset))]
+        self._before: dict[tuple[int, str], Any] = {}
+        self._initial: dict[tuple[int, str], Any] = {}
+
+    def read(self) -> dict[tuple[int, str], Any]:
+        """Copies of the plain ones."""
+        return {
+            (index, name): copy.copy(value)
+            for index, owner in enumerate(self._owners)
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if isinstance(value, int | float | list | None)
+            or (type(value) is np.ndarray and value.nbytes <= _COPY_BYTES)
+        }
+
+    def moved(self, before: dict[tuple[int, str], Any]) -> dict[tuple[int, str], Any]:
+        """Those of the values that the loader no longer has."""
+        return {
+            (index, name): value
+            for (index, name), value in before.items()
+            if not _equal(value, vars(self._owners[index]).get(name))
+        }
+
+    def remember(self) -> None:
+        self._before = self.read()
+
+    def compare(self, *, last: bool) -> None:
+        """Notes what has changed since `remember`. After the `last` time, the rest is let go."""
+        self._initial = self.moved(self._before) | self._initial
+        self._before = {} if last else self._before
+
+    def reset(self) -> bool:
+        """Puts back what was seen to change. Returns whether there was anything."""
+        for (index, name), value in self._initial.items():
+            vars(self._owners[index])[name] = copy.copy(value)
+        return bool(self._initial)

@@ -1,0 +1,85 @@
+"""Says why some data will not resume exactly, or has not, and what to do about it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainers.sources import carried
+from trainers.sources.epochs import Epochs
+from trainers.sources.loaders import PyDatasetReader
+from trainers.sources.readers import Reader
+
+CANNOT_GO_BACK = (
+    "The run must go back to an earlier batch, but data is an iterator, which can be read only "
+    "once. Start the program again. In Python, pass a function that makes a new iterator: "
+    "data=lambda epoch: batches()."
+)
+_GOES_ON = "The run goes on with the new data, so it differs from one that was never stopped."
+
+
+def draws_globally(epochs: Epochs) -> bool:
+    """Whether the latest epoch's first batch drew from a generator that all threads share."""
+    return any(x is y for x in epochs.drawing for y in carried.global_generators())
+
+
+def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
+    """What can be told as soon as an epoch's first batch has been read."""
+    if pipeline := epochs.pipeline:
+        python_draws = len(epochs.drawing) > len(pipeline.variables)
+        yield from pipeline.hazards(python_draws=python_draws)
+    if isinstance(reader, PyDatasetReader) and reader.has_threads and epochs.drawing:
+        yield (
+            "The data draws random numbers in several worker threads, so their timing decides "
+            "which batch gets which, and no two runs are the same. Give the PyDataset workers=1 "
+            "or use_multiprocessing=True, or augment in the step."
+        )
+    if epochs.repeats_noise and not epochs.can_renew_noise:
+        yield (
+            "The data draws from tf.random in a map, and gets the same numbers in every epoch. "
+            "Draw from a tf.random.Generator or a Keras layer there, or augment in the step."
+        )
+
+
+def explain_difference(epochs: Epochs, step: int | None) -> str:
+    """For batches whose fingerprints are not the saved ones."""
+    start = f"The data at step {step} is not what it was before, so the resume is not exact."
+    pipeline = epochs.pipeline
+    if pipeline and (known := next(pipeline.hazards(python_draws=draws_globally(epochs)), None)):
+        return f"{start} {known}"
+    if epochs.is_function or epochs.is_opaque or epochs.runs_python:
+        return (
+            f"{start} Either its contents have changed, or its Python code depends on something "
+            "that is not saved: a generator without a seed or in a worker process, or an order or "
+            "a count that it keeps between epochs. Make each epoch depend only on its number, or "
+            "give the loader state_dict and load_state_dict."
+        )
+    return (
+        f"{start} Its arrays, files or stages have changed, or a variable that it reads has. If "
+        "the arrays are drawn or split at random, seed that."
+    )
+
+
+def explain_length(was: float | None, now: float) -> str:
+    return (
+        f"The data has changed since the checkpoint: an epoch had {was:.0f} batches and now has "
+        f"{now:.0f}. {_GOES_ON}"
+    )
+
+
+def explain_sizes(was: list[int], now: list[int]) -> str:
+    before, after = (
+        " and ".join(str(size) if size >= 0 else "uncounted" for size in sizes)
+        for sizes in (was, now)
+    )
+    return (
+        f"The data has changed since the checkpoint: it was made from {before} elements and now "
+        f"from {after}. {_GOES_ON}"
+    )
+
+
+def explain_empty(data: Any, epoch: int) -> str:
+    if epoch and isinstance(data, Iterator):
+        return (
+            f"data has no batches for epoch {epoch}, as an iterator can be read only once. "
+            "In Python, pass a function that makes a new one: data=lambda epoch: batches()."
+        )
+    return f"data has no batches for epoch {epoch}. Is the batch larger than the data?"

@@ -1,0 +1,207 @@
+"""Opens any epoch of a user's data, as it comes in a run that reads them all in turn."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainers.seeding import derive_seed
+from trainers.sources import batches, carried, repairs
+from trainers.sources.arrays import Arrays, Batching
+from trainers.sources.batches import ALL
+from trainers.sources.loaders import LoaderReader, PyDatasetReader, has_state_dict
+from trainers.sources.pipeline import Pipeline
+from trainers.sources.reach import Reach
+from trainers.sources.readers import DatasetReader, Mark, Reader
+from trainers.tf_internals import temporary_seed
+
+
+class Epochs:
+    """Sets what it can of the data's state, and opens earlier epochs again for the rest.
+
+    Args:
+        data: A dataset, another iterable of batches, or a function from the epoch to either.
+
+    Attributes:
+        current: The data of the epoch that was opened last.
+        pipeline: Describes `current`, if that is a `tf.data.Dataset`.
+        start: The states of the `generators` as that epoch began.
+        drawing: Those generators, and the global ones, that its first batch drew from.
+        own_noise: Each epoch after the first gets other seeds for its `tf.random` ops.
+        seeds_globals: Each epoch begins by seeding the generators of Python, NumPy and PyTorch.
+    """
+
+    def __init__(self, data: Any, seed: int) -> None:
+        self.data = self.current = data
+        self.is_function = batches.is_function(data)
+        self.pipeline = Pipeline(data) if isinstance(data, tf.data.Dataset) else None
+        self.reach = Reach(data)
+        self.shuffles = carried.Shuffles(self.reach.datasets, self.pipeline, self.is_function)
+        self.start: list = []
+        self.drawing: list = []
+        self.own_noise = self.seeds_globals = True
+        self._seed = seed
+        self._found = self.reach.generators if self.runs_python else []
+        self._attributes = carried.Attributes(data if self.has_memory else None)
+        self._known: dict[int, tuple[list, list[Mark]]] = {0: (self.states(), [])}
+        self._next = 0  # The epoch that the data would give if it were iterated now.
+        self._has_finished_one = False
+        self._locks: list = []
+
+    @property
+    def generators(self) -> list[Any]:
+        """The generators that the data can reach, and the variables that its maps change."""
+        return [*self._found, *(self.pipeline.variables if self.pipeline else ())]
+
+    @property
+    def runs_python(self) -> bool:
+        return self.is_function or self.pipeline is None or self.pipeline.runs_python
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether reading an epoch may change the next one in ways that cannot be set."""
+        return not self.is_function and self.is_opaque
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the user's own Python loop makes the batches of the current epoch."""
+        data = self.current
+        if self.pipeline:
+            return self.pipeline.has_generator
+        torch = sys.modules.get("torch.utils.data")
+        if torch and isinstance(data, torch.DataLoader):
+            return data.persistent_workers or isinstance(data.dataset, torch.IterableDataset)
+        return not isinstance(data, list | tuple | range | np.ndarray | tf.Tensor | Arrays)
+
+    def states(self) -> list[Any]:
+        return carried.get_states(self.generators)
+
+    def with_variables(self, values: list) -> list | None:
+        """A `start` of which only the values of the maps' variables are known."""
+        return [None] * len(self._found) + values if values else None
+
+    def open(
+        self,
+        epoch: int,
+        start: Sequence | None = None,
+        *,
+        has_marks: bool = False,
+        progress: Callable[[int], None] = lambda done: None,
+    ) -> Reader:
+        """A reader at the first batch of an epoch.
+
+        Args:
+            start: The `start` of that epoch in an earlier run. Without it, earlier epochs that
+                draw from the generators are read whole.
+            has_marks: The reader is going to jump, so a loader's earlier epochs do not matter.
+            progress: Takes the number of each earlier epoch that is opened on the way.
+        """
+        marks: list[Mark] = []
+        if epoch < self._next:
+            known, marks = self._known.get(epoch, (None, []))
+            start = known if start is None else start
+            self._next = 0 if self._attributes.reset() or start is None else epoch
+            carried.set_states(self.generators, self._known[0][0])
+        if (has_marks or marks) and not isinstance(self.data, keras.utils.PyDataset):
+            self._next = epoch
+        self._catch_up(epoch, start is not None, progress)
+        reader = self._begin(epoch, start)
+        if marks and not has_marks and isinstance(reader, LoaderReader):
+            reader.jump(marks[-1])
+            reader.adopt(marks)
+        self._known = {0: self._known[0], epoch: (self.start, reader.marks())}
+        return reader
+
+    def finish(self) -> None:
+        """To be called when the epoch that was opened last has been read to its end."""
+        self._has_finished_one = True
+        self._attributes.compare(last=True)
+        if self._next == 1 and not self.shuffles.are_counted:
+            self.shuffles.count()
+
+    def _catch_up(self, epoch: int, has_start: bool, progress: Callable[[int], None]) -> None:
+        fills_cache = self.pipeline and self.pipeline.caches_chance and not self._has_finished_one
+        needs_first = not self.shuffles.are_counted or (fills_cache and not self.is_function)
+        draws = bool(self.generators) and not has_start and not self.is_function
+        has_memory = self.has_memory and not isinstance(self.data, Iterator)
+        whole = draws or (has_memory and not has_start)
+        for done in range(0 if needs_first else self._next, epoch):
+            if not (whole or has_memory or (needs_first and not done)):
+                break
+            progress(done)
+            reader = self._begin(done, None if done else self._known[0][0])
+            by_index = isinstance(reader, PyDatasetReader)
+            drew = any(x is y for x in self.drawing for y in self.generators)
+            if whole or (needs_first and not done) or (by_index and drew):
+                # Later epochs need to be read as far as this one turns out to change anything.
+                before, attributes = self.states(), self._attributes.read()
+                reader.go_to(ALL)
+                self.finish()
+                moved = carried.changed(self.generators, before) or (drew and reader.has_threads)
+                whole &= bool(moved) or (not by_index and bool(self._attributes.moved(attributes)))
+            elif isinstance(reader, PyDatasetReader):
+                reader.end_epoch()
+                self._attributes.compare(last=True)
+            del reader  # Its threads would go on drawing from the global generators.
+
+    def _begin(self, epoch: int, start: Sequence | None) -> Reader:
+        seed = derive_seed(self._seed, "epoch", epoch)
+        if epoch == 0:
+            self._attributes.remember()
+        self.shuffles.set_epoch(epoch)
+        carried.set_states(self._found, start or ())
+        found = carried.get_states(self._found)
+        if self.seeds_globals:
+            carried.seed_globals(seed)
+        everything = [*self._found, *carried.global_generators()]
+        before = carried.get_states(everything)
+        if self.is_function:
+            self._call(epoch, seed)
+        variables = self.generators[len(found) :]
+        carried.set_states(variables, (start or ())[len(found) :])
+        self.start = found + carried.get_states(variables)
+        if self.is_function:  # What the call itself has drawn says nothing about threads.
+            before = carried.get_states(everything)
+        self._next = epoch + 1
+        reader = self._make_reader(epoch, seed)
+        reader.step(may_mark=True)
+        self.drawing = [*carried.changed(everything, before), *variables]
+        self._attributes.compare(last=epoch > 0)
+        return reader
+
+    def _call(self, epoch: int, seed: int) -> None:
+        with temporary_seed(seed) if self.seeds_globals else contextlib.nullcontext():
+            self.current = data = self.data(epoch)
+        batches.check_batches(data, f"data({epoch})")
+        self.pipeline = Pipeline(data) if isinstance(data, tf.data.Dataset) else None
+
+    def _make_reader(self, epoch: int, seed: int) -> Reader:
+        data, pipeline = self.current, self.pipeline
+        if pipeline:
+            self._locks = repairs.claim_cache_files(pipeline)
+            if epoch and self.own_noise and self.repeats_noise and self.can_renew_noise:
+                data = repairs.with_own_noise(data, epoch)
+            return DatasetReader(repairs.without_autotuning(data, pipeline), pipeline)
+        if isinstance(data, Arrays):
+            return Reader(Batching(data, self._seed).batches(epoch))
+        if isinstance(data, keras.utils.PyDataset):
+            return PyDatasetReader(data, self._found, seed)
+        return LoaderReader(data, self._found)
+
+    @property
+    def repeats_noise(self) -> bool:
+        return bool(not self.is_function and self.pipeline and self.pipeline.repeats_noise)
+
+    @property
+    def can_renew_noise(self) -> bool:
+        return bool(self.pipeline and self.pipeline.is_small and not self.pipeline.has_resources)
+
+    def shared(self, has_threads: bool) -> list[Any]:
+        """See `Source.shared`."""
+        drawn = [x for x in self._found if has_threads and any(x is y for y in self.drawing)]
+        loaders = [self.current] if has_state_dict(self.current) else []
+        return [*drawn, *self.generators[len(self._found) :], *loaders]

@@ -1,0 +1,184 @@
+"""Readers of loaders that know their position: grain's, torchdata's and Keras's `PyDataset`."""
+
+import collections
+import copy
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any
+
+import keras
+
+from trainers.seeding import derive_seed
+from trainers.sources import carried
+from trainers.sources.batches import END, fingerprint, length
+from trainers.sources.readers import Budget, Mark, Reader
+
+_CHEAP_SECONDS = 0.002
+
+
+def has_state_dict(data: Any) -> bool:
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+
+
+class LoaderReader(Reader):
+    """Reads a loader that may have `state_dict`, or an iterator that may have `get_state`.
+
+    A mark is the state from just before a batch was read, with that of the generators in reach.
+    """
+
+    def __init__(self, loader: Any, generators: Sequence) -> None:
+        self._loader, self._generators = loader, [*generators, *carried.global_generators()]
+        self._at_opening = carried.get_states(self._generators)
+        super().__init__(loader)
+        self._on_iterator = all(hasattr(self.iterator, name) for name in ("get_state", "set_state"))
+        self.has_position = self._on_iterator or has_state_dict(loader)
+        self._marks: list[Mark] = []
+        self._budget, self._is_cheap = Budget(), True
+
+    def step(self, may_mark: bool = False) -> None:
+        if not (self.has_position and may_mark and (self._is_cheap or self._budget.allows)):
+            return super().step()
+        started = time.monotonic()
+        mark = {"state": self._get_state(), "generators": carried.get_states(self._generators)}
+        self._is_cheap = time.monotonic() - started < _CHEAP_SECONDS
+        self._budget.spend(started)
+        super().step()
+        if self.batch is not END:
+            mark |= {"index": self.index, "fingerprint": fingerprint(self.batch)}
+            # The first stays, for a loader whose state turns out to say only which epoch it is in.
+            self._marks = [mark, *self._marks[-1:]]
+
+    def marks(self) -> list[Mark]:
+        return self._marks
+
+    def jump(self, mark: Mark) -> bool:
+        if not self.has_position or "fingerprint" not in mark:
+            return False
+        # A loader may get to its state by reading the epoch from its start.
+        carried.set_states(self._generators, self._at_opening)
+        self._set_state(mark["state"])
+        carried.set_states(self._generators, mark["generators"])
+        self.index = mark["index"] - 1
+        self.step()
+        return self.batch is not END and fingerprint(self.batch) == mark["fingerprint"]
+
+    def adopt(self, marks: list[Mark]) -> None:
+        """Takes over the marks that were made in this epoch before a restart."""
+        self._marks = [mark for mark in marks if mark["index"] <= self.index]
+
+    def _get_state(self) -> Any:
+        return _pack(self.iterator.get_state() if self._on_iterator else self._loader.state_dict())
+
+    def _set_state(self, state: Any) -> None:
+        if self._on_iterator:
+            self.iterator.set_state(_unpack(state))
+        else:
+            self.iterator = None  # Its workers end before the new ones start.
+            self._loader.load_state_dict(_unpack(state))
+            self.iterator = iter(self._loader)
+
+
+class PyDatasetReader(LoaderReader):
+    """Reads a `keras.utils.PyDataset` by index, with its workers, and tells it of the epoch."""
+
+    def __init__(self, dataset: keras.utils.PyDataset, generators: Sequence, seed: int) -> None:
+        self._dataset, self._seed, self._is_over = dataset, seed, False
+        dataset.on_epoch_begin()
+        super().__init__(_batches_from(0, dataset, seed), generators)
+        self.has_position = True
+        self.has_threads = dataset.workers > 1 and not dataset.use_multiprocessing
+
+    def step(self, may_mark: bool = False) -> None:
+        super().step(may_mark)
+        if self.batch is END:
+            self.end_epoch()
+
+    def end_epoch(self) -> None:
+        """Calls `on_epoch_end`, once, with seeds that do not depend on how much was read."""
+        if not self._is_over:
+            self._is_over = True
+            self.iterator.close()
+            carried.seed_globals(derive_seed(self._seed, "end"))
+            self._dataset.on_epoch_end()
+
+    def _get_state(self) -> int:
+        return self.index + 1
+
+    def _set_state(self, state: Any) -> None:
+        self.iterator = _batches_from(state, self._dataset, self._seed)
+
+
+def _batches_from(start: int, dataset: keras.utils.PyDataset, seed: int) -> Iterator:
+    count = length(dataset) or 0
+    indices = itertools.takewhile(lambda index: index < count, itertools.count(start))
+    if dataset.workers <= 1:
+        yield from map(dataset.__getitem__, indices)
+        return
+    pool: Executor = ThreadPoolExecutor(dataset.workers)
+    if dataset.use_multiprocessing:
+        pool = ProcessPoolExecutor(dataset.workers, None, _start_worker, (dataset, seed))
+    read = _read_in_worker if dataset.use_multiprocessing else dataset.__getitem__
+    futures = (pool.submit(read, index) for index in indices)
+    try:
+        ahead = max(dataset.max_queue_size, dataset.workers)
+        pending = collections.deque(itertools.islice(futures, ahead))
+        while pending:
+            yield pending.popleft().result()
+            pending.extend(itertools.islice(futures, 1))
+    finally:
+        # The garbage collector may run this on any thread, so waiting could deadlock.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+_worker: dict[str, Any] = {}
+
+
+def _start_worker(dataset: keras.utils.PyDataset, seed: int) -> None:
+    _worker.update(dataset=dataset, seed=seed)
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+    ):  # The run saves before its workers end.
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A forked worker holds the run's lock, so it must not outlive a run that was killed."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _read_in_worker(index: int) -> Any:
+    # By the batch, since chance decides which worker gets it.
+    carried.seed_globals(derive_seed(_worker["seed"], index))
+    return _worker["dataset"][index]
+
+
+def _pack(state: Any) -> Any:
+    """A copy of a loader's state. A checkpoint would give its torch tensors back as arrays."""
+    if (torch := sys.modules.get("torch")) and isinstance(state, torch.Tensor):
+        return {"torch.Tensor": state.numpy(force=True).copy()}
+    return _each(_pack, state)
+
+
+def _unpack(state: Any) -> Any:
+    if isinstance(state, Mapping) and "torch.Tensor" in state:
+        return sys.modules["torch"].tensor(state["torch.Tensor"])
+    return _each(_unpack, state)
+
+
+def _each(convert: Any, state: Any) -> Any:
+    if isinstance(state, Mapping):
+        return {key: convert(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return (list if isinstance(state, list) else tuple)(map(convert, state))
+    return copy.copy(state)

@@ -1,0 +1,112 @@
+"""The data that evaluations and hooks read. It must not depend on the run's past, or change it."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from trainers.seeding import current_seed
+from trainers.sources import batches, carried, tf_internals
+from trainers.sources.base import Listener, Source
+from trainers.sources.batches import END
+from trainers.sources.epochs import Epochs
+from trainers.sources.reach import Reach
+
+_training_data_draws = contextvars.ContextVar("training_data_draws", default=False)
+
+
+class Passes:
+    """An Evaluator's data. Pass number n depends on n alone, in whatever order they are read.
+
+    Attributes:
+        spec: The specs of a batch, if the data is a `tf.data.Dataset`.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self._is_function = batches.is_function(data)
+        if isinstance(data, Iterator) and not self._is_function:
+            raise ValueError(
+                "The Evaluator's data is an iterator, which can be read only once. "
+                "Pass a list, or a function that makes a new iterator."
+            )
+        given = (lambda number: _checked(data())) if self._is_function else _checked(data)
+        self._epochs = Epochs(given, current_seed())
+        self._epochs.own_noise = False  # Results are best compared under the same noise.
+        self._states = self._epochs.states()
+        self.spec = data.element_spec if isinstance(data, tf.data.Dataset) else None
+
+    @contextlib.contextmanager
+    def reading(self, number: int) -> Iterator[Iterator]:
+        """Gives the batches of a pass. Afterwards every generator is as it was before."""
+        epochs = self._epochs
+        # A function is called under the seeds that the Trainer gives the whole evaluation.
+        epochs.seeds_globals = not (self._is_function or _training_data_draws.get())
+        seeded = carried.global_generators() if epochs.seeds_globals else []
+        with carried.putting_back([*epochs.generators, *seeded]):
+            start = epochs.states() if self._is_function else None
+            carried.set_states(epochs.generators, start or self._states)
+            with contextlib.closing(self._read(number, start)) as found:
+                yield found
+
+    def _read(self, number: int, start: list | None) -> Any:
+        reader = self._epochs.open(number, start)
+        while reader.batch is not END:
+            yield reader.batch
+            reader.step()
+        self._epochs.finish()
+        self._states = self._epochs.states()
+
+
+class Bystanders:
+    """Any callables that run between steps, and that may iterate data of their own or the run's.
+
+    Args:
+        keeps_generators: The generators that they can reach go on from one call to the next.
+    """
+
+    def __init__(
+        self, callables: Sequence, source: Source, listener: Listener, *, keeps_generators: bool
+    ) -> None:
+        self._source, self._listener = source, listener
+        reach = Reach(*callables)
+        self._reachable = {id(thing) for thing in (*reach.datasets, *reach.generators)}
+        # Keras's and TensorFlow's generators are in the state, which is put back anyway.
+        own = [x for x in reach.generators if not isinstance(x, tf.Variable)]
+        self._generators = [] if keeps_generators else own
+        self._shuffles = [stage for stage in reach.datasets if tf_internals.reshuffles(stage)]
+        self._counters: dict[int, tf_internals.ShuffleCounter] = {}
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def called(self, number: int) -> Iterator[None]:
+        """Gives their shuffles order `number` inside, and keeps the run's data out of it."""
+        generators, in_use = self._source.generators, {*map(id, self._source.in_use)}
+        if in_use & self._reachable and not self._has_warned:
+            self._has_warned = True
+            self._listener.warn(
+                "An evaluation or a hook uses part of the training data in the middle of an "
+                "epoch: a shuffle that is repeated, or a generator that is drawn from ahead of "
+                "the step. That changes the batches to come, and a resume cannot repeat it. Make "
+                "it a dataset of its own, or evaluate only where an epoch ends."
+            )
+        for stage in self._shuffles:
+            if id(stage) not in in_use:
+                if id(stage) not in self._counters:
+                    self._counters[id(stage)] = tf_internals.ShuffleCounter(stage)
+                self._counters[id(stage)].set(2 * number)
+        generators = [x for x in generators if id(x) in self._reachable] + self._generators
+        token = _training_data_draws.set(self._source.runs_python)
+        try:
+            with carried.putting_back([x for x in generators if id(x) not in in_use]):
+                yield
+        finally:
+            _training_data_draws.reset(token)
+
+
+def _checked(data: Any) -> Any:
+    batches.check_batches(data, "The Evaluator's data")
+    if batches.length(data) == float("inf"):
+        raise ValueError("The Evaluator's data never ends; drop its repeat(), or add take(n).")
+    return data

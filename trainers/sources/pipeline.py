@@ -1,0 +1,218 @@
+"""Reads off a `tf.data.Dataset` what matters for getting back to a place in it."""
+
+import collections
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainers.graphs import written_variables
+from trainers.sources import tf_internals
+from trainers.sources.tf_internals import argument
+
+COPY_BYTES = 2**28
+"""The most data inside a dataset whose definition is still copied, to read or to change it."""
+
+SAVED_EXACTLY = {
+    *("Range", "Random", "Tensor", "TensorSlice", "FixedLengthRecord", "TextLine", "TFRecord"),
+    *("Map", "ParallelMap", "Filter", "FlatMap", "Interleave", "ParallelInterleave"),
+    *("Batch", "ParallelBatch", "PaddedBatch", "Unbatch", "GroupByWindow", "Restructured"),
+    *("Shuffle", "Repeat", "Take", "Skip", "Shard", "Zip", "DirectedInterleave"),
+    *("Prefetch", "Options"),
+}
+"""Stages whose saved iterators go on exactly. A test compares each with replay at every batch."""
+
+_INSIDE_A_FUNCTION = SAVED_EXACTLY - {"Shuffle", "Random"}
+_KEEP_THE_LENGTH = SAVED_EXACTLY - {"DirectedInterleave", "Filter", "Shard", "Skip", "Take"}
+_RUN_AHEAD = {"Prefetch", "ParallelMap", "ParallelBatch", "ParallelInterleave"}
+_STOP_EARLY = {"Take", "TakeWhile", "Zip", "DirectedInterleave"}
+
+
+class Stage:
+    """One transformation in a pipeline.
+
+    Attributes:
+        later: The names of the stages that its elements go through, the nearest first.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, later: tuple[str, ...]) -> None:
+        self.dataset, self.later = dataset, later
+        self.name = tf_internals.stage_name(dataset)
+        self.graphs = tf_internals.stage_graphs(dataset)
+        self.nodes = [node for graph in self.graphs for node in nodes_of(graph.as_graph_def())]
+        self.random_ops = [node for node in self.nodes if is_random(node)]
+        self.variables = [v for graph in self.graphs for v in written_variables(graph)]
+        self.runs_python = any("PyFunc" in node.op for node in self.nodes)
+        self.reshuffles = tf_internals.reshuffles(dataset)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether its function may give another result for the same element."""
+        return bool(self.random_ops or self.variables or self.runs_python)
+
+    @property
+    def is_parallel(self) -> bool:
+        calls = argument(self.dataset, "num_parallel_calls")
+        return calls is not None and calls != 1 and not tf_internals.ops_are_deterministic()
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether a thread reads it ahead of a stage that stops early, and so by chance how far."""
+        path = (self.name, *self.later)
+        ahead = [index for index, name in enumerate(path) if name in _RUN_AHEAD]
+        return bool(ahead and _STOP_EARLY.intersection(path[ahead[0] :]))
+
+
+class Pipeline:
+    """A dataset and all that it is made from."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self.dataset = dataset
+        self.stages = [Stage(*found) for found in walk(dataset)]
+        self.variables = list({id(v): v for s in self.stages for v in s.variables}.values())
+        self.runs_python = any(stage.runs_python for stage in self.stages)
+        self.has_generator = any(n.op == "GeneratorDataset" for s in self.stages for n in s.nodes)
+        self.is_endless = any(
+            stage.name == "Repeat"
+            and argument(stage.dataset, "count") < 0
+            and not _STOP_EARLY.intersection(stage.later)
+            for stage in self.stages
+        ) or bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """The number of elements in each dataset that it starts from; negative if not known."""
+        sources = (s.dataset for s in self.stages if not tf_internals.inputs(s.dataset))
+        return [int(source.cardinality()) for source in sources]
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a thread may read it while the step runs."""
+        by_itself = any(stage.name in _RUN_AHEAD for stage in self.stages)
+        tuned = self.dataset.options().autotune.enabled
+        return by_itself or tuned or not any(g.variables for s in self.stages for g in s.graphs)
+
+    @property
+    def has_fixed_length(self) -> bool:
+        """Whether all epochs are sure to be equally long."""
+        if any(stage.has_state for stage in self.stages):
+            return False
+        return all({*s.later} <= _KEEP_THE_LENGTH for s in self.stages if s.reshuffles)
+
+    @property
+    def caches_chance(self) -> bool:
+        """Whether a cache keeps what was drawn in the first epoch."""
+        return any("Cache" in s.later and (s.reshuffles or s.has_state) for s in self.stages)
+
+    @property
+    def repeats_noise(self) -> bool:
+        """Whether it has seeded `tf.random` ops, which start again with each iterator."""
+        fresh = (stage for stage in self.stages if "Cache" not in stage.later)
+        return not self.is_endless and any(_is_seeded(n) for s in fresh for n in s.random_ops)
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        """Whether its definition is cheap to copy."""
+        held = [x for stage in self.stages for x in argument(stage.dataset, "tensors") or ()]
+        return sum(map(size_in_bytes, held + self._captured())) <= COPY_BYTES
+
+    @property
+    def has_resources(self) -> bool:
+        """Whether its functions use a variable or a lookup table."""
+        return any(tensor.dtype == tf.resource for tensor in self._captured())
+
+    def opened_late(self) -> list[Stage]:
+        """The shuffles that draw their seeds after an epoch has begun, or more than once in it."""
+        uses = collections.Counter(id(stage.dataset) for stage in self.stages)
+        return [
+            stage
+            for stage in self.stages
+            if stage.reshuffles
+            and (uses[id(stage.dataset)] > 1 or {"Repeat", "Concatenate"} & {*stage.later})
+        ]
+
+    def why_not_saved(self) -> str:
+        """What keeps its iterator from being saved exactly. Empty if nothing does."""
+        for stage in self.stages:
+            if stage.has_state:
+                return "it runs Python" if stage.runs_python else "a map in it draws random numbers"
+            inner = {m[1] for n in stage.nodes if (m := re.match(r"(.+)Dataset(V\d)?$", n.op))}
+            if unknown := ({stage.name} - SAVED_EXACTLY) | (inner - _INSIDE_A_FUNCTION):
+                return f"the state of its {min(unknown)} stage is not known to restore exactly"
+        return ""
+
+    def hazards(self, *, python_draws: bool) -> Iterator[str]:
+        """The reasons why even two unbroken runs differ, each with its remedy."""
+        for stage in self.stages:
+            seeds = argument(stage.dataset, "seed"), argument(stage.dataset, "seed2")
+            if seeds == (0, 0) or not all(map(_is_seeded, stage.random_ops)):
+                yield (
+                    "The data shuffles or draws without a seed, so no two runs see the same "
+                    "batches. Call set_seed before making the data."
+                )
+            draws = stage.random_ops or stage.variables or (stage.runs_python and python_draws)
+            if stage.is_parallel and draws:
+                yield (
+                    "The data draws random numbers in a parallel map or interleave, so thread "
+                    "timing decides which example gets which, and no two runs are the same. Drop "
+                    "its num_parallel_calls, or augment in the step, which is parallel and exact."
+                )
+            elif stage.variables and stage.is_cut_off:
+                yield (
+                    "The data draws from a generator ahead of a take() or zip(), so thread timing "
+                    "decides how far that gets in an epoch, and no two runs are the same. Make "
+                    "prefetch() the last stage."
+                )
+            if self._gives_up_order(stage):
+                yield (
+                    "The data has deterministic=False, so thread timing decides its order, and no "
+                    "two runs are the same. Remove that option."
+                )
+
+    def _gives_up_order(self, stage: Stage) -> bool:
+        if not stage.is_parallel:
+            inner = any(_deterministic(node) == "false" for node in stage.nodes)
+            return inner and not tf_internals.ops_are_deterministic()
+        choice = argument(stage.dataset, "deterministic")
+        if choice is None and self.is_small:  # An interleave keeps it only in its definition.
+            nodes = tf_internals.as_graph(stage.dataset).node
+            choice = _deterministic([n for n in nodes if "deterministic" in n.attr][-1])
+        by_option = self.dataset.options().deterministic is False
+        return choice == "false" or (choice != "true" and by_option)
+
+    def _captured(self) -> list[tf.Tensor]:
+        return [x for s in self.stages for graph in s.graphs for x in graph.external_captures]
+
+
+def walk(dataset: tf.data.Dataset, later: tuple[str, ...] = ()) -> Iterator[tuple[Any, tuple]]:
+    """Each stage from the last to the first, with the names of those that come after it."""
+    yield dataset, later
+    for source in tf_internals.inputs(dataset):
+        yield from walk(source, (tf_internals.stage_name(dataset), *later))
+
+
+def nodes_of(graph: tf.compat.v1.GraphDef) -> list[Any]:
+    """The nodes of a graph and of the functions that it calls."""
+    return [*graph.node, *(n for function in graph.library.function for n in function.node_def)]
+
+
+def is_random(node: Any) -> bool:
+    """Whether a node is one of `tf.random`'s, which keep a count of their calls."""
+    return "seed" in node.attr and "seed2" in node.attr
+
+
+def size_in_bytes(tensor: tf.Tensor) -> int:
+    if tensor.dtype == tf.string:
+        return int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64)))
+    return int(np.prod(tensor.shape)) * (tensor.dtype.size if tensor.dtype.is_numeric else 1)
+
+
+def _is_seeded(node: Any) -> bool:
+    return bool(node.attr["seed"].i or node.attr["seed2"].i)
+
+
+def _deterministic(node: Any) -> str:
+    return node.attr["deterministic"].s.decode() if "deterministic" in node.attr else "default"

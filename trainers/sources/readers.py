@@ -1,0 +1,165 @@
+"""Readers of one epoch. Each holds the coming batch, and some can jump to a place they marked."""
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainers.sources import tf_internals
+from trainers.sources.batches import END, as_tensors
+from trainers.sources.pipeline import Pipeline, size_in_bytes
+from trainers.sources.tf_internals import argument
+
+Mark = dict[str, Any]
+"""A place in an epoch that a checkpoint can hold. Its "index" is that of the coming batch."""
+
+MARK_BYTES = 2**24
+"""The largest saved iterator that goes into a checkpoint."""
+
+MARK_SHARE = 0.05
+"""The most of a run's time that goes into marks. In between, an older one has to do."""
+
+
+class Reader:
+    """Reads any iterable. It can reach a batch only by reading those before it.
+
+    Attributes:
+        batch: The coming batch, or `END`.
+        index: How many batches came before that.
+        has_threads: Other threads read ahead of it.
+    """
+
+    has_threads = False
+
+    def __init__(self, batches: Iterable) -> None:
+        self.iterator: Any = iter(batches)
+        self.batch, self.index = END, -1
+
+    def step(self, may_mark: bool = False) -> None:
+        """Moves on by one batch. The caller says `may_mark` where a save may follow."""
+        batch = next(self.iterator, END)
+        self.batch, self.index = END if batch is END else as_tensors(batch), self.index + 1
+
+    def go_to(self, index: int) -> None:
+        """Reads on to a batch, or to the end if that comes first."""
+        if index > self.index and self.batch is not END:
+            self.index += self._skip(index - self.index - 1)
+            self.step()
+
+    def marks(self) -> list[Mark]:
+        """Places at or before the coming batch, the nearest first."""
+        return []
+
+    def jump(self, mark: Mark) -> bool:
+        """Goes to a mark. Returns whether the data there is what it was."""
+        return False
+
+    def _skip(self, count: int) -> int:
+        return sum(1 for _ in itertools.islice(self.iterator, count))
+
+
+class Budget:
+    """Allows something only so often that it takes a small share of the time."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    @property
+    def allows(self) -> bool:
+        return time.monotonic() >= self._next
+
+    def spend(self, started: float) -> None:
+        self._next = started + (time.monotonic() - started) / MARK_SHARE
+
+
+class DatasetReader(Reader):
+    """Reads a `tf.data.Dataset`. It marks its place in an endless one by saving the iterator.
+
+    Attributes:
+        why_no_marks: What is known to keep it from that.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, pipeline: Pipeline) -> None:
+        super().__init__(dataset)
+        self._dataset, self._pipeline = dataset, pipeline
+        self.has_threads = True
+        self.why_no_marks = pipeline.why_not_saved() if pipeline.is_endless else ""
+        self._marks: list[Mark] = []
+        self._budget = Budget()
+
+    def step(self, may_mark: bool = False) -> None:
+        self.batch, self.index = next(self.iterator, END), self.index + 1
+
+    def marks(self) -> list[Mark]:
+        possible = self._pipeline.is_endless and not self.why_no_marks and self.batch is not END
+        if possible and self.index and self._budget.allows:
+            started = time.monotonic()
+            self._mark()
+            self._budget.spend(started)
+        return self._marks
+
+    def jump(self, mark: Mark) -> bool:
+        if mark.get("stages") != [stage.name for stage in self._pipeline.stages]:
+            return False
+        spec = self._dataset.element_spec
+        dtypes = [part.dtype for part in tf.nest.flatten(spec, expand_composites=True)]
+        self.iterator = None  # Its threads must be gone before the shuffles are set.
+        self.iterator = iter(self._dataset)
+        try:
+            parts = [
+                tf.io.parse_tensor(part.tobytes(), dtype)
+                for part, dtype in zip(mark["batch"], dtypes, strict=True)
+            ]
+            tf_internals.restore_iterator(self.iterator, mark["state"].tobytes())
+        except (tf.errors.OpError, ValueError):
+            self.iterator, self.index = iter(self._dataset), -1
+            self.step()
+            return False
+        self.batch = tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
+        self.index, self._marks = mark["index"], [mark]
+        return True
+
+    def _mark(self) -> None:
+        parts = tf.nest.flatten(self.batch, expand_composites=True)
+        stages = self._pipeline.stages
+        # A guess comes first, since saving a large buffer would take as much memory again.
+        row = sum(size_in_bytes(x) / max(1, x.shape[0] if x.shape.rank else 1) for x in parts)
+        places = sum(argument(s.dataset, "buffer_size") for s in stages if s.name == "Shuffle")
+        try:
+            fits = 0 <= places * (row / 16 + 150) <= MARK_BYTES
+            state = tf_internals.save_iterator(self.iterator) if fits else b""
+        except tf.errors.OpError as error:
+            self.why_no_marks = f"TensorFlow cannot save it ({error.message.splitlines()[0]})"
+            return
+        if not 0 < len(state) <= MARK_BYTES:
+            self.why_no_marks = f"its buffers hold more than {MARK_BYTES // 2**20} MiB"
+        # A shuffle that has just run out is left out of the state, and would start again.
+        elif state.count(tf_internals.DRAWS) == sum(
+            s.name in ("Shuffle", "Random") for s in stages
+        ):
+            batch = [np.frombuffer(tf.io.serialize_tensor(x).numpy(), np.uint8) for x in parts]
+            mark = {"index": self.index, "state": np.frombuffer(state, np.uint8), "batch": batch}
+            self._marks = [mark | {"stages": [stage.name for stage in stages]}]
+
+    def _skip(self, count: int) -> int:
+        # `Dataset.skip` would not do: it need not run the stages before it, whose draws count.
+        if count < 16:
+            return super()._skip(count)
+        spec = tf.data.IteratorSpec(self.iterator.element_spec)
+        if not hasattr(self, "_skipper"):
+            self._skipper = tf.function(_skip_in_graph, autograph=False).get_concrete_function(
+                spec, tf.TensorSpec([], tf.int64)
+            )
+        return int(self._skipper(self.iterator, tf.constant(count, tf.int64)))
+
+
+def _skip_in_graph(iterator: Iterator, count: tf.Tensor) -> tf.Tensor:
+    def draw(done: tf.Tensor, more: tf.Tensor) -> Sequence[tf.Tensor]:
+        more = iterator.get_next_as_optional().has_value()  # type: ignore[attr-defined]
+        return done + tf.cast(more, tf.int64), more
+
+    start = tf.constant(0, tf.int64), True
+    return tf.while_loop(lambda done, more: more & (done < count), draw, start)[0]

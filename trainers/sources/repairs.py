@@ -1,0 +1,70 @@
+"""Works around what tf.data does to a run: repeated noise, stale locks and a thread that hangs."""
+
+import contextlib
+import gc
+import os
+from pathlib import Path
+
+import filelock
+import tensorflow as tf
+
+from trainers.seeding import derive_seed
+from trainers.sources import tf_internals
+from trainers.sources.pipeline import Pipeline, is_random, nodes_of
+
+
+def with_own_noise(dataset: tf.data.Dataset, epoch: int) -> tf.data.Dataset:
+    """A copy of the dataset in which the `tf.random` ops have that epoch's seeds."""
+    graph = tf_internals.as_graph(dataset)
+    names = {f.signature.name: f"{f.signature.name}_epoch{epoch}" for f in graph.library.function}
+    for function in graph.library.function:
+        function.signature.name = names[function.signature.name]
+    for node in nodes_of(graph):
+        node.op = names.get(node.op, node.op)
+        if is_random(node):
+            node.attr["seed2"].i = derive_seed(node.attr["seed2"].i, "epoch", epoch)
+        for value in node.attr.values():
+            for called in [value.func] if value.HasField("func") else value.list.func:
+                called.name = names.get(called.name, called.name)
+    return tf_internals.from_graph(graph, dataset.element_spec)
+
+
+def without_autotuning(dataset: tf.data.Dataset, pipeline: Pipeline) -> tf.data.Dataset:
+    """Turns tf.data's tuning thread off, unless the user has set that option.
+
+    On a busy machine the thread misses its cancellation, and dropping an iterator then blocks for
+    up to a minute. Without it, `AUTOTUNE` means one call for each core and a growing buffer.
+    """
+    options = tf.data.Options()
+    options.experimental_warm_start = False  # Nothing may be read before a position is restored.
+    if dataset.options().autotune.enabled is None:
+        options.autotune.enabled = False
+        # Tuning would have added a prefetch too. It must not race with others for a variable.
+        if not any(graph.variables for stage in pipeline.stages for graph in stage.graphs):
+            dataset = dataset.prefetch(tf.data.AUTOTUNE)
+    return dataset.with_options(options)
+
+
+def claim_cache_files(pipeline: Pipeline) -> list[filelock.BaseFileLock]:
+    """Clears away what a killed run left of a `cache("file")` that it was still writing.
+
+    TensorFlow's lock is a plain file, which outlives its process. Returns locks that do not, and
+    that keep other runs from clearing away this one's files for as long as they are referred to.
+    """
+    locks = []
+    for stage in pipeline.stages:
+        name = os.fsdecode(tf_internals.argument(stage.dataset, "filename") or "")
+        prefix = Path(name).absolute()
+        unfinished = name and prefix.parent.is_dir() and not Path(f"{prefix}.index").exists()
+        if stage.name != "Cache" or not unfinished:
+            continue
+        lock = filelock.FileLock(f"{prefix}.writer", is_singleton=True, thread_local=False)
+        with contextlib.suppress(OSError):  # Another run is writing it, as TensorFlow will say.
+            lock.acquire(blocking=False)
+            locks.append(lock)
+            if (stale := Path(f"{prefix}_0.lockfile")).exists():
+                gc.collect()  # A forgotten iterator would remove the new files when it goes.
+                for path in prefix.parent.iterdir():
+                    if path == stale or path.name.startswith(f"{prefix.name}_0.data-"):
+                        path.unlink()
+    return locks

@@ -1,0 +1,274 @@
+"""The source for data that is read in turn: datasets, loaders and other iterables."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from trainers.errors import TrainingError
+from trainers.sources import batches, carried, diagnosis
+from trainers.sources.base import Cursor, Listener, Position, Source
+from trainers.sources.batches import ALL, END, fingerprint
+from trainers.sources.epochs import Epochs
+from trainers.sources.loaders import LoaderReader, PyDatasetReader
+from trainers.sources.readers import DatasetReader, Reader
+
+_SKIP_AT_ONCE = 512
+
+
+class StreamSource(Source):
+    """Reads one batch ahead, to know an epoch's end at its last step and to fingerprint it."""
+
+    kind = "batches"
+
+    def __init__(self, data: Any, seed: int, listener: Listener) -> None:
+        super().__init__(listener)
+        if not batches.is_function(data):
+            batches.check_batches(data, "data")
+        self.epochs = Epochs(data, seed)
+        self._reader = Reader(())
+        self._example: Any = None
+        self._first = ""  # The fingerprint of this epoch's first batch.
+        self._origin = ""  # That of the run's first.
+        self._sought: dict[str, Any] | None = None  # The notes of a seek that is not yet done.
+        self._paused: list | None = None  # The generators, if that seek has opened its epoch.
+        self._expected_length: float | None = None
+        self._told: set[str] = set()
+
+    @property
+    def runs_python(self) -> bool:
+        epochs, reader = self.epochs, self._reader
+        if reader.batch is END or not reader.has_threads:
+            return False
+        in_threads = epochs.pipeline is None or epochs.pipeline.runs_python
+        return in_threads and (diagnosis.draws_globally(epochs) or epochs.reach.names_random)
+
+    @property
+    def shared(self) -> list[Any]:
+        return self.epochs.shared(self._reader.has_threads)
+
+    @property
+    def generators(self) -> list[Any]:
+        return self.epochs.generators
+
+    @property
+    def in_use(self) -> list[Any]:
+        if self.between_epochs or not (pipeline := self.epochs.pipeline):
+            return self.shared if self._reader.has_threads and not self.between_epochs else []
+        late = [stage.dataset for stage in pipeline.opened_late()] + self.epochs.shuffles.inner
+        return late + (self.shared if pipeline.runs_ahead else [])
+
+    def peek(self) -> Any:
+        self.catch_up()
+        if self.between_epochs:
+            self._open(self.epoch + 1)
+            self.epoch, self.taken, self.between_epochs = self.epoch + 1, 0, False
+            if self.epoch == 0 and self._origin not in ("", self._first):
+                self._tell(diagnosis.explain_difference(self.epochs, 0))
+            self._origin = self._first if self.epoch == 0 else self._origin
+        return self._reader.batch
+
+    def example(self) -> Any:
+        if self._example is None and self._sought is not None and self.epoch >= 0:
+            self._open(self.epoch, self._sought)
+            # The state is restored before the seek goes on, and generators may be part of it.
+            if self.runs_python or (self._reader.has_threads and self.shared):
+                self._reader = Reader(())
+            else:
+                self._paused = carried.get_states(self._host_generators())
+        return self.peek() if self._example is None else self._example
+
+    def batch_spec(self) -> Any:
+        return self.epochs.current.element_spec if self.epochs.pipeline else self.example()
+
+    def take(self, count: int) -> Iterator:
+        while count and not self.between_epochs:
+            yield self._reader.batch
+            count -= 1
+            self._reader.step(may_mark=not count)
+            self._follow_reader()
+
+    def cursor(self, count: int) -> Cursor | None:
+        if not isinstance(self._reader, DatasetReader):
+            return None
+        iterator, spec = self._reader.iterator, self._reader.iterator.element_spec
+        return Cursor((iterator, self._reader.batch), (tf.data.IteratorSpec(spec), spec), _apply)
+
+    def advance(self, count: int, value: Any, more: bool) -> None:
+        self._reader.index += count
+        self._reader.batch = value[1] if more else END
+        self._follow_reader()
+
+    def _open(self, epoch: int, notes: dict[str, Any] | None = None) -> None:
+        """Puts the reader at the first batch of an epoch, of which there may be saved notes."""
+        epochs, notes = self.epochs, notes or {}
+        if self._cannot_restart() and epoch <= 0:
+            if self._reader.index > (self.taken if self.epoch == 0 else 0):
+                raise TrainingError(diagnosis.CANNOT_GO_BACK)
+            return
+        self._reader = Reader(())  # A dataset's threads draw for as long as its iterator lives.
+        epochs.own_noise = notes.get("own_noise", True)
+        show = functools.partial(self._listener.show_skip, "epochs", total=epoch)
+        has_marks = bool(notes.get("marks"))
+        start = notes.get("start")
+        if "format_1" in notes:  # It kept the variables of the dataset's maps, and nothing else.
+            start = epochs.with_variables(notes["format_1"])
+        reader = epochs.open(epoch, start, has_marks=has_marks, progress=show)
+        if reader.batch is END and not (has_marks and isinstance(reader, LoaderReader)):
+            raise TrainingError(diagnosis.explain_empty(epochs.current, epoch))
+        self._reader, self._example = reader, reader.batch
+        self._first = fingerprint(reader.batch)
+        self.length = batches.length(epochs.current) or self.length
+        if epochs.pipeline and epochs.pipeline.is_endless:
+            self.length = math.inf
+        for message in diagnosis.hazards(epochs, reader):
+            self._tell(message)
+
+    def _cannot_restart(self) -> bool:
+        """Whether the data is an iterator that has been started, and has no state to set."""
+        started = isinstance(self.epochs.data, Iterator) and self._reader.index >= 0
+        return started and not getattr(self._reader, "has_position", False)
+
+    def _follow_reader(self) -> None:
+        self.taken, self.between_epochs = self._reader.index, self._reader.batch is END
+        if self.between_epochs:
+            self.epochs.finish()
+            self.length, expected, self._expected_length = self.taken, self._expected_length, None
+            if expected not in (None, self.length):
+                self._tell(diagnosis.explain_length(expected, self.length))
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self._listener.warn(message)
+
+    def _host_generators(self) -> list:
+        return [*self.epochs.generators, *carried.global_generators()]
+
+    # Saving the position, and getting back to it.
+
+    def _notes(self) -> dict[str, Any]:
+        if self._sought is not None:
+            return self._sought
+        if self.epoch < 0:
+            return {}
+        epochs, reader = self.epochs, self._reader
+        return {
+            "origin": self._origin,
+            "first": self._first,
+            "next": None if self.between_epochs else fingerprint(reader.batch),
+            "length": self.length,
+            "sizes": epochs.pipeline.sizes if epochs.pipeline else None,
+            "shuffles": epochs.shuffles.state_dict(),
+            "own_noise": epochs.own_noise,
+            "start": epochs.start,
+            "now": epochs.states(),
+            "marks": reader.marks(),
+            "why_no_marks": getattr(reader, "why_no_marks", ""),
+        }
+
+    def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
+        if not self._cannot_restart():
+            self._reader = Reader(())
+        elif position.epoch <= 0 and position.taken < self._reader.index:
+            raise TrainingError(diagnosis.CANNOT_GO_BACK)
+        if "format_1" in notes:
+            self.epochs.shuffles.start_here()
+            notes = notes | {"own_noise": False}
+        elif "shuffles" in notes:
+            self.epochs.shuffles.load_state_dict(notes["shuffles"])
+        self.epoch, self.taken, self.between_epochs = position
+        self._origin, self.length = notes.get("origin", self._origin), notes.get("length")
+        self._sought, self._paused, self._expected_length = notes, None, None
+        if self.epoch >= 0 and self.epochs.pipeline is None:
+            self.example()  # Only a batch tells what the step must be traced with.
+
+    def catch_up(self) -> None:
+        if (notes := self._sought) is None or self.epoch < 0:
+            self._sought = None
+            return
+        if self._paused is None:
+            self._open(self.epoch, notes)
+        else:
+            carried.set_states(self._host_generators(), self._paused)
+        self._paused, epochs, reader = None, self.epochs, self._reader
+        # A loader's own state says which epoch it is in, so its first batch need not be that one.
+        is_loader = isinstance(reader, LoaderReader) and not isinstance(reader, PyDatasetReader)
+        marks = notes.get("marks", [])
+        same = bool(marks and is_loader) or notes.get("first", self._first) == self._first
+        if marks and (same or is_loader):
+            same = any(reader.jump(mark) for mark in marks)
+            if isinstance(reader, LoaderReader):
+                reader.adopt(marks)
+                self._first = notes["first"]
+        declared = batches.length(epochs.current)
+        if not self.between_epochs:
+            self._skip_to(self.taken, notes.get("why_no_marks"))
+            coming = None if reader.batch is END else fingerprint(reader.batch)
+            same &= notes.get("next", coming) == coming
+        elif marks or self._must_read_to_the_end(notes, declared):
+            self._skip_to(self.taken if self.length == math.inf else ALL)
+        length = reader.index if reader.batch is END else declared
+        if reader.batch is END:
+            epochs.finish()
+        self._check(notes, same, length)
+        if self.between_epochs or reader.batch is END:
+            self.between_epochs, self.length = True, length or self.length
+            self._reader = reader if reader.batch is END else Reader(())
+        del reader  # With its threads, if the epoch is over.
+        self._set_generators(notes)
+        self._sought = None
+
+    def _must_read_to_the_end(self, notes: dict[str, Any], declared: float | None) -> bool:
+        """Whether the epoch that has just ended must be read again, for its effects or a check."""
+        epochs = self.epochs
+        if "now" not in notes and (epochs.generators or isinstance(self._reader, PyDatasetReader)):
+            return True
+        # From the second epoch on, state that is out of sight shows in the first batch.
+        python = epochs.is_opaque or (epochs.pipeline and epochs.pipeline.runs_python)
+        return bool(python and self.epoch == 0) or (epochs.is_opaque and declared is None)
+
+    def _skip_to(self, index: int, why_no_marks: str | None = None) -> None:
+        reader = self._reader
+        if why_no_marks and index > reader.index:
+            self._listener.say(
+                f"Reading {index} batches of this endless dataset again, since {why_no_marks}. "
+                "A dataset that ends, without repeat(), goes straight to its epoch."
+            )
+        while reader.index < index and reader.batch is not END:
+            self._listener.show_skip("batches", reader.index, self.taken)
+            reader.go_to(min(index, reader.index + _SKIP_AT_ONCE))
+
+    def _set_generators(self, notes: dict[str, Any]) -> None:
+        """Gives them the states that they had at the save, unless threads are drawing ahead."""
+        generators, now = self.epochs.generators, notes.get("now", [])
+        busy = self._reader.has_threads and not self.between_epochs
+        moved = {*map(id, carried.changed(generators, self.epochs.start))} if busy else set()
+        for generator, state in zip(generators, now, strict=False):
+            if id(generator) not in moved:
+                carried.set_states([generator], [state])
+
+    def _check(self, notes: dict[str, Any], same: bool, length: float | None) -> None:
+        pipeline = self.epochs.pipeline
+        was = self.taken if self.between_epochs and "first" in notes else notes.get("length")
+        # A function's epochs, and those that are filtered, may each have another length.
+        is_fixed = not self.epochs.is_function and pipeline and pipeline.has_fixed_length
+        is_declared = batches.length(self.epochs.current) is not None
+        if was and length and was != length and (self.between_epochs or is_declared or is_fixed):
+            self._tell(diagnosis.explain_length(was, length))
+        elif pipeline and notes.get("sizes", pipeline.sizes) not in (None, pipeline.sizes):
+            self._tell(diagnosis.explain_sizes(notes["sizes"], pipeline.sizes))
+        elif not same:
+            self._tell(diagnosis.explain_difference(self.epochs, self._step))
+        elif is_fixed and length is None:
+            self._expected_length = was
+
+
+def _apply(step: Callable, value: tuple, tables: Sequence) -> tuple[Any, tuple, tf.Tensor]:
+    iterator, batch = value
+    results = step(batch)
+    coming = iterator.get_next_as_optional()
+    more = coming.has_value()
+    return results, (iterator, tf.cond(more, coming.get_value, lambda: batch)), more

@@ -182,20 +182,3 @@ def read_only_inputs(op: tf.Operation) -> list[int] | None:
 def cluster_spec(strategy: tf.distribute.ParameterServerStrategy) -> tf.train.ClusterSpec:
     """This strategy's public `cluster_resolver` is always None."""
     return strategy._cluster_resolver.cluster_spec()
-
-
-def stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """The dataset and all that it is made from."""
-    yield dataset
-    for source in dataset._inputs():
-        yield from stages(source)
-
-
-def stage_name(stage: tf.data.Dataset) -> str:
-    """The transformation that made a stage: "Shuffle", "Repeat" and so on."""
-    return type(stage).__name__.removeprefix("_").removesuffix("Dataset")
-
-
-def stage_graphs(stage: tf.data.Dataset) -> list[tf.Graph]:
-    """The graphs of the functions that a stage applies."""
-    return [wrapper.function.graph for wrapper in stage._functions()]

@@ -38,7 +38,7 @@ from trainers.schedule import Cadence, Clock, Target, check_count, finished_epoc
 from trainers.seeding import current_seed, derive_seed
 from trainers.settings import Settings
 from trainers.signals import Abandoned, Signals
-from trainers.sources import Source, open_source
+from trainers.sources import Bystanders, Source, open_source
 from trainers.tracing import Tracer
 
 
@@ -124,9 +124,13 @@ class Trainer:
         )
         self._source = self._open_source(data)
         self._metrics = RunningMetrics(train_step, "train_step")
+        self._bystanders = {
+            "evaluate": Bystanders([*self._evaluators.values()], self._source, console),
+            "A hook": Bystanders(self._hooks, self._source, console, keep_generators=True),
+        }
         self._randomness = Randomness(seed, strategy)
         self._engine = Engine(train_step, mode, placement, self._randomness, counters)
-        self._audit = Audit([*counters, self._randomness.variable], console.warn)
+        self._audit = Audit([*counters, self._randomness.variable], self._source, console.warn)
         self._tracer = Tracer(
             train_step, self._engine, self._source, self._audit, self.writer, console
         )
@@ -338,6 +342,9 @@ class Trainer:
     def _run_steps(self, target: Target) -> None:
         """Runs steps until the next thing is due, or the clock asks for a cut."""
         progress, before = self._progress, self._progress.step
+        if self._source.is_behind:
+            with self._signals.abandoning():
+                self._source.catch_up()
         self._source.prepare()
         if not self._tracer.is_ready:
             self._prepare_step()
@@ -480,7 +487,7 @@ class Trainer:
         return self._metrics.correct(self._progress.means())
 
     def _snapshot(self, *, only_random: bool = False) -> Snapshot:
-        return Snapshot(self._state, only_random)
+        return Snapshot(self._state, only_random, skip=self._source.shared)
 
     def _show_step_to_user(self) -> None:
         self.writer.global_step = self.eval_writer.global_step = self._progress.step
@@ -504,7 +511,9 @@ class Trainer:
             self._poll_signals,
             self._tracer.revision,
         )
+        number = progress.evaluations if who == "evaluate" else progress.step
         with (
+            self._bystanders[who].called(number),
             ordered_sums.while_running(),
             self._randomness.seeded(who, progress.step, host=not threads_draw),
             self._audit.observer(who, found, threads_draw),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.toy import ROWS, rows, toy
+from tests.support.toy import ROWS, toy
 from trainers import ResumeWarning, Trainer, TrainingError, set_seed
 from trainers.testing import assert_resumable
 
@@ -85,22 +85,6 @@ def test_an_object_with_a_state_dict_answers_for_its_variables():
 def test_a_draw_that_a_trace_fixes_gets_a_replacement():
     with pytest.warns(ResumeWarning, match="default_rng"):
         Trainer(lambda: {"x": np.random.rand()}, None, {}).train(steps=1)
-
-
-@pytest.mark.parametrize("stop", [5, 7], ids=["between epochs", "within an epoch"])
-def test_data_that_comes_back_different_is_reported(stop, tmp_path):
-    toy(tmp_path, lambda: rows().shuffle(22, seed=1).batch(5)).train(steps=stop)
-
-    with pytest.warns(ResumeWarning, match=f"data at step {stop} is not what it was"):
-        toy(tmp_path, lambda: rows().shuffle(22, seed=2).batch(5)).train(steps=9)
-    assert "not what it was" in (tmp_path / "train.log").read_text()
-
-
-def test_data_that_has_become_shorter_is_reported(tmp_path):
-    toy(tmp_path, lambda: rows().batch(5)).train(steps=4)
-
-    with pytest.warns(ResumeWarning, match="not what it was"):
-        assert toy(tmp_path, lambda: rows().batch(5).take(2)).train(steps=9).step == 9
 
 
 def test_another_library_version_is_reported(tmp_path, monkeypatch):

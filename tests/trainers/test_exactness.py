@@ -1,6 +1,5 @@
 """A restarted run equals one that was never stopped."""
 
-import functools
 import random
 
 import keras
@@ -10,72 +9,12 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.toy import ROWS, rows, shuffled, toy, weights
+from tests.support.toy import ROWS, shuffled, toy, weights
+from tests.trainers.sources.jobs import noisy_batches
 from trainers import EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, schedule, set_seed
 from trainers.testing import assert_resumable, curve_differences
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def noisy_batches(epoch=None):
-    for batch in np.array_split(np.random.permutation(ROWS), 5):
-        yield batch + np.float32(random.random())
-
-
-def endless():
-    rng = np.random.default_rng(1)
-    while True:
-        yield ROWS[rng.integers(len(ROWS), size=4)]
-
-
-class Loader:
-    """Shuffles with a generator of its own, as PyTorch's DataLoader can."""
-
-    def __init__(self):
-        self.rng = np.random.default_rng(2)
-
-    def __iter__(self):
-        yield from np.array_split(self.rng.permutation(ROWS), 5)
-
-
-def augmentation():
-    layers = [keras.layers.GaussianNoise(stddev) for stddev in (0.1, 0.5, 1)]
-    return lambda batch: functools.reduce(lambda x, layer: layer(x, training=True), layers, batch)
-
-
-def augmented(augment, epoch):
-    return shuffled().map(augment)
-
-
-DATA = {
-    "shuffled": shuffled,
-    "repeated for ever": lambda: shuffled().repeat(),
-    "repeated before batching": lambda: rows().shuffle(22).repeat().batch(5),
-    "repeated twice": lambda: rows().shuffle(22).batch(11).repeat(2),
-    "unknown length": lambda: shuffled().filter(lambda batch: batch[0, 0] < 1).prefetch(2),
-    "random map": lambda: shuffled().map(lambda x: x + tf.random.normal([])),
-    "keras augmentation": lambda: shuffled().map(augmentation()).prefetch(2),
-    "function to augmentation": lambda: functools.partial(augmented, augmentation()),
-    "interleaved": lambda: tf.data.Dataset.range(2).interleave(lambda _: shuffled().take(2)),
-    "function to dataset": lambda: lambda epoch: shuffled().map(lambda x: x + tf.random.normal([])),
-    "function to generator": lambda: noisy_batches,
-    "from_generator": lambda: tf.data.Dataset.from_generator(
-        noisy_batches, output_signature=tf.TensorSpec([None, 3])
-    ).prefetch(2),
-    "generator": endless,
-    "re-iterable": Loader,
-    "list": lambda: np.array_split(ROWS, 5),
-    "array": lambda: ROWS[:20].reshape(5, 4, 3),
-    "none": lambda: None,
-}
-
-
-@pytest.mark.parametrize("kind", DATA)
-def test_each_kind_of_data_resumes(kind):
-    def make(logdir):
-        return toy(logdir, DATA[kind], evaluate_every=4)
-
-    assert_resumable(make, steps=17, stops=[5, 12])
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
@@ -200,21 +139,6 @@ def test_a_late_resume_replays_only_the_current_epoch(tmp_path):
     toy(tmp_path, lambda: data, save_every=1000, evaluate=None).train(steps=103)
 
     assert drawn == [(20, 0), (20, 1), (20, 2), (20, 3)]
-
-
-@pytest.mark.parametrize("augments", [False, True])
-def test_a_late_resume_does_not_read_the_earlier_epochs_of_a_dataset(augments, tmp_path):
-    read = []
-
-    def counted():
-        data = shuffled().map(augmentation()) if augments else shuffled()
-        return data.filter(lambda _: tf.numpy_function(lambda: not read.append(1), [], tf.bool))
-
-    toy(tmp_path, counted, save_every=1000, evaluate=None).train(steps=102)
-    read.clear()
-    toy(tmp_path, counted, save_every=1000, evaluate=None).train(steps=103)
-
-    assert 0 < len(read) < 60
 
 
 def test_a_damaged_newest_checkpoint_costs_only_time(tmp_path):

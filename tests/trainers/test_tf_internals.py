@@ -39,13 +39,3 @@ def test_a_call_says_which_variables_it_only_reads():
     (call,) = (op for op in graph.get_operations() if op.type.endswith("Call"))
     assert len(call.inputs) == 2
     assert len(tf_internals.read_only_inputs(call)) == 1
-
-
-def test_the_stages_of_a_dataset_have_names_and_graphs():
-    one = tf.data.Dataset.random(1).take(3)
-    stages = list(tf_internals.stages(one.shuffle(3).repeat(2).concatenate(one).map(tf.abs)))
-
-    names = {tf_internals.stage_name(stage) for stage in stages}
-    assert names >= {"Shuffle", "Repeat", "Concatenate", "Random"}
-    (graph,) = tf_internals.stage_graphs(stages[0])
-    assert "Abs" in {op.type for op in graph.get_operations()}

@@ -18,6 +18,7 @@ from trainers.closures import Reference
 from trainers.errors import TrainingError
 from trainers.graphs import Ops, components, is_write, written_variables
 from trainers.results import as_array
+from trainers.sources import Source
 
 _STATEFUL_RANDOM = re.compile(
     r"Random(?!Dataset|IndexShuffle|GammaGrad)|Multinomial|(Parameterized)?TruncatedNormal"
@@ -38,8 +39,8 @@ class Audit:
         called: The names of the user's compiled functions that it calls.
     """
 
-    def __init__(self, own: list[tf.Variable], warn: Callable[[str], None]) -> None:
-        self._own = own
+    def __init__(self, own: list[tf.Variable], source: Source, warn: Callable[[str], None]) -> None:
+        self._own, self._source = own, source
         self._warn = warn
         self._read: dict[int, tf.Tensor] = {}  # The handles of the step's variables, by id.
         self._checked: set[str] = set()  # Functions that evaluations and hooks have called.
@@ -168,6 +169,12 @@ class Audit:
 
     def _check_variables(self, state: Mapping[str, Any], written: list[tf.Variable]) -> None:
         self.written = written
+        if both := [v for v in written if any(v is other for other in self._source.shared)]:
+            self._warn(
+                f"train_step and the data both draw from {_names(both)}. The data is read ahead "
+                "of the step, so a resume cannot repeat their turns. Give the data a generator or "
+                "a layer of its own."
+            )
         saved = self._saved_handles(Inventory(state))
         if names := _names([v for v in written if id(components(v)[0].handle) not in saved]):
             raise TrainingError(

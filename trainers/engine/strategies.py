@@ -91,8 +91,7 @@ class EvaluatorTask(Replicas):
         def refuse(batch: Any) -> None:
             raise TrainingError(
                 'TF_CONFIG makes this process the "evaluator", which must not train. Have it run '
-                "`stepkeeper evaluate RUN --watch`. In Python, give a read-only CheckpointManager's "
-                "checkpoints to an Evaluator."
+                "`stepkeeper evaluate RUN --follow`, which evaluates each new checkpoint."
             )
 
         return tf.autograph.experimental.do_not_convert(refuse)

@@ -138,6 +138,11 @@ class Source(abc.ABC):
         self._step = record.get("step", 0)
         self._go_to(position, notes)
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether `seek` has put off some reading, which may take long."""
+        return False
+
     def catch_up(self) -> None:  # noqa: B027 (most sources put nothing off)
         """Does now what `seek` has put off. It starts no new epoch."""
 

@@ -22,7 +22,8 @@ def check_batches(data: Any, name: str) -> None:
     if columns or isinstance(data, Mapping):
         raise ValueError(
             f"{name} is a {type(data).__name__} of arrays, which does not say how to batch them. "
-            "Use trainers.Arrays(data, batch_size), a tf.data.Dataset, or a list of batches."
+            "Use Arrays(data, size), tf.data.Dataset.from_tensor_slices(data).batch(size), "
+            "or a list of batches."
         )
     iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
     if isinstance(data, str | bytes) or not iterable:

@@ -48,9 +48,10 @@ def explain_difference(epochs: Epochs, step: int | None) -> str:
     if epochs.is_function or epochs.is_opaque or epochs.runs_python:
         return (
             f"{start} Either its contents have changed, or its Python code depends on something "
-            "that is not saved: a generator without a seed or in a worker process, or an order or "
-            "a count that it keeps between epochs. Make each epoch depend only on its number, or "
-            "give the loader state_dict and load_state_dict."
+            "that is not saved: a generator that has no seed, lives in a worker process or is "
+            "shared with the step, or an order or a count that it keeps between epochs. Make each "
+            "epoch depend only on its number, or give the loader "
+            "state_dict and load_state_dict."
         )
     return (
         f"{start} Its arrays, files or stages have changed, or a variable that it reads has. If "

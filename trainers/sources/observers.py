@@ -63,18 +63,23 @@ class Bystanders:
     """Any callables that run between steps, and that may iterate data of their own or the run's.
 
     Args:
-        keeps_generators: The generators that they can reach go on from one call to the next.
+        keep_generators: The generators that they can reach go on from one call to the next.
     """
 
     def __init__(
-        self, callables: Sequence, source: Source, listener: Listener, *, keeps_generators: bool
+        self,
+        callables: Sequence,
+        source: Source,
+        listener: Listener,
+        *,
+        keep_generators: bool = False,
     ) -> None:
         self._source, self._listener = source, listener
         reach = Reach(*callables)
         self._reachable = {id(thing) for thing in (*reach.datasets, *reach.generators)}
         # Keras's and TensorFlow's generators are in the state, which is put back anyway.
         own = [x for x in reach.generators if not isinstance(x, tf.Variable)]
-        self._generators = [] if keeps_generators else own
+        self._generators = [] if keep_generators else own
         self._shuffles = [stage for stage in reach.datasets if tf_internals.reshuffles(stage)]
         self._counters: dict[int, tf_internals.ShuffleCounter] = {}
         self._has_warned = False

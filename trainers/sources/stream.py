@@ -185,6 +185,10 @@ class StreamSource(Source):
         if self.epoch >= 0 and self.epochs.pipeline is None:
             self.example()  # Only a batch tells what the step must be traced with.
 
+    @property
+    def is_behind(self) -> bool:
+        return self._sought is not None
+
     def catch_up(self) -> None:
         if (notes := self._sought) is None or self.epoch < 0:
             self._sought = None

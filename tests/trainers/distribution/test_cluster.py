@@ -79,6 +79,7 @@ def interrupt_workers(folder):
         assert classifier(broken, normalize=True).train(steps=18).step == 18
 
 
+@pytest.mark.slow
 def test_workers_resume_exactly_after_kills_and_stop_together_on_sigterm(tmp_path):
     run_isolated(interrupt_workers, tmp_path)
 
@@ -147,6 +148,7 @@ def use_parameter_servers(folder):
     np.testing.assert_allclose(run.scalars("weights/x2").values[-1], 4, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_parameter_server_run_learns_and_resumes_at_its_step(tmp_path):
     run_isolated(use_parameter_servers, tmp_path)
 
@@ -157,6 +159,7 @@ def freeze_a_worker(folder):
         assert exit_code(chief) == 1
 
 
+@pytest.mark.slow
 def test_the_chief_gives_up_on_a_frozen_worker(tmp_path, capfd):
     run_isolated(freeze_a_worker, tmp_path)
 

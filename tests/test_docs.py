@@ -1,5 +1,7 @@
 """The Python examples of each page run in order, in an empty folder. Links lead somewhere."""
 
+import contextlib
+import io
 import os
 import re
 import runpy
@@ -35,9 +37,16 @@ def run_in(folder, source, die_at=None):
     runpy.run_path("example.py", run_name="__main__")
 
 
+def run_twice_in(folder, source):
+    for _ in range(2):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            run_in(folder, source)
+        assert printed.getvalue()
+
+
 @pytest.mark.parametrize("page", [*filter(examples, PAGES[1:])], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    run_forked(run_in, tmp_path, "\n".join(examples(page)))
+def test_the_examples_print_something_and_can_be_run_twice(page, tmp_path):
+    run_forked(run_twice_in, tmp_path, "\n".join(examples(page)))
 
 
 @pytest.mark.parametrize(

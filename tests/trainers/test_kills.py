@@ -56,6 +56,7 @@ def test_a_killed_command_resumes_to_the_same_weights_and_curves(tmp_path):
             assert board.steps("killed/train", kernel, "histograms") == list(range(20, 1001, 20))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_kill_aimed_at_each_phase_changes_nothing(tmp_path):
     campaign = Campaign(tmp_path, seed=1)

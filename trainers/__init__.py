@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from trainers.engine.replicas import replica_loss
     from trainers.errors import NonFiniteError, ResumeWarning, TrainingError
     from trainers.evaluator import Evaluator
+    from trainers.fitting import fit
     from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
     from trainers.report import Report
     from trainers.runs.fork import fork
@@ -28,6 +29,7 @@ __all__ = [
     "TrainingError",
     "WeightHistograms",
     "default_device",
+    "fit",
     "fork",
     "gpu_count",
     "image_layout",

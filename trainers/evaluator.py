@@ -74,6 +74,12 @@ class Evaluator:
             first batch and read after the last.
         before: Called first, for instance to clear an RNN's carry.
         strategy: For use without a Trainer.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> batches = [tf.constant([1.0, 2.0, 3.0]), tf.constant([6.0])]
+        >>> Evaluator(lambda batch: {"mean": tf.reduce_mean(batch)}, batches)()
+        {'mean': 3.0}
     """
 
     def __init__(

@@ -189,7 +189,10 @@ class Resumer:
         if self.is_past:
             return
         if is_again:
-            self._console.say("What the program has changed since then is in the checkpoint.")
+            self._console.say(
+                f"Restored step {self._progress.step} again, as it already holds what the script "
+                "has changed since the last call of train."
+            )
         if afresh:
             names = ", ".join(key.removeprefix(f"{OWN}/") for key in afresh)
             changes.append(f"another {names}")

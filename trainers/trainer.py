@@ -74,6 +74,15 @@ class Trainer:
         step_tensor: An int64 variable that holds N during update N.
         writer: The writer of `train/`.
         eval_writer: The writer of `eval/`.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> total = tf.Variable(0)
+        >>> def train_step(batch):
+        ...     return {"total": total.assign_add(batch)}
+        >>> trainer = Trainer(train_step, [1, 2, 3], {"total": total}, logdir="run", quiet=True)
+        >>> trainer.train(epochs=2).step, int(total)
+        (6, 12)
     """
 
     def __init__(

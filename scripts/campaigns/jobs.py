@@ -49,7 +49,7 @@ def _keras_trainer(logdir: Path, model: keras.Model, optimizer, data, hooks) -> 
 
 
 def keras_layers(logdir: Path) -> None:
-    """Dropout, batch statistics, a hook that acts, and one shuffled set for training and evaluation."""
+    """Dropout, batch statistics, a hook that acts, and evaluation on the shuffled training set."""
     data = tf.data.Dataset.from_tensor_slices(_table()).shuffle(250).batch(16)
     model, optimizer = _network(), keras.optimizers.Adam(0.03)
     plateau = trainers.ReduceLROnPlateau(optimizer, "loss", 0.5, patience=1, min_delta=0.01)

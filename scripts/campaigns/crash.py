@@ -64,7 +64,9 @@ class Campaign:
         self._folder = folder
         self._random = random.Random(seed)
         self._processes = multiprocessing.get_context("forkserver")
-        self._processes.set_forkserver_preload(["scripts.campaigns.crash", "trainers.fitting"])
+        self._processes.set_forkserver_preload(
+            ["scripts.campaigns.jobs", "trainers.fitting", "trainers.testing"]
+        )
         self._durations: dict[str, list[float]] = collections.defaultdict(list)
         self.hits: collections.Counter[str] = collections.Counter()
         self.kills_by_job: collections.Counter[str] = collections.Counter()

@@ -15,20 +15,9 @@ from trainers.engine.placement import Placement
 from trainers.engine.replicas import batch_size
 from trainers.engine.step import compile_step
 from trainers.engine.strategies import place
-from trainers.graphs import Ops
 from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics
 from trainers.sources import Passes
-from trainers.tf_internals import forget_traces
-
-Evaluate = Callable[[], Mapping[str, Any] | None]
-
-
-def by_prefix(evaluate: Evaluate | Mapping[str, Evaluate] | None) -> dict[str, Evaluate]:
-    """A Trainer's `evaluate` argument, with what goes before the names of each one's results."""
-    if isinstance(evaluate, Mapping):
-        return {f"{name}/": function for name, function in evaluate.items()}
-    return {} if evaluate is None else {"": evaluate}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +37,8 @@ class EvaluationContext:
     revision: int = 0
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        token = _context.set(self)
+    def entered(self, revision: int) -> Iterator[None]:
+        token = _context.set(dataclasses.replace(self, revision=revision))
         try:
             yield
         finally:
@@ -104,13 +93,11 @@ class Evaluator:
         self._placement = strategy and place(strategy, "graph", math.inf)
         self._compiled: dict[tuple[str, Placement], Callable] = {}
         self._revision = 0
-        self._called: set[str] = set()  # The user's own compiled functions in the step.
 
     def __call__(self) -> dict[str, float]:
         now = _context.get(_ALONE)
         placement = self._placement or now.placement
         if now is not _ALONE and now.revision != self._revision:
-            forget_traces(self._called)
             self._compiled, self._revision = {}, now.revision
         if (key := (now.mode, placement)) not in self._compiled:
             self._compiled[key] = self._compile(*key)
@@ -140,8 +127,6 @@ class Evaluator:
     def _compile(self, mode: str, placement: Placement) -> Callable:
         def weighed(batch: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
             results = as_tensors(self._step(batch), "The Evaluator's step")
-            if tf.inside_function():
-                self._called |= Ops(tf.compat.v1.get_default_graph()).called
             weight = tf.cast(self._weigh(batch, results), tf.float64)
             # A replica without examples has a mean of NaN and a weight of 0.
             return {k: tf.math.multiply_no_nan(v, weight) for k, v in results.items()}, weight

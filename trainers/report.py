@@ -1,10 +1,7 @@
 """What hooks are given, and what `Trainer.train` returns."""
 
-import collections
 import dataclasses
-from collections.abc import Callable, Iterable
-
-import tensorflow as tf
+from collections.abc import Callable
 
 from summaries import SummaryWriter
 
@@ -66,16 +63,3 @@ class Report:
 
 
 Hook = Callable[[Report], object]
-
-
-def hook_name(hook: Hook) -> str:
-    return getattr(hook, "__name__", type(hook).__name__)
-
-
-def hook_states(hooks: Iterable[Hook]) -> dict[str, list[Hook]]:
-    """The hooks that have state. They go by class, so that others can come and go."""
-    found = collections.defaultdict(list)
-    for hook in hooks:
-        if hasattr(hook, "state_dict") or isinstance(hook, tf.Module):
-            found[type(hook).__name__].append(hook)
-    return dict(found)

@@ -55,6 +55,7 @@ class Resumer:
     Attributes:
         is_past: The run has gone beyond this call's target, so the call is an earlier stage of a
             script that has been restarted.
+        replayed_from: The step to which the latest replay went back.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Resumer:
         self._first_state: Snapshot | None = None
         self._is_untouched = True  # The state is as the program made it.
         self._has_trained = self._is_current = self.is_past = False
+        self.replayed_from = 0
         self._sought: int | None = None  # The source is where that checkpoint has it.
 
     @contextlib.contextmanager
@@ -145,6 +147,7 @@ class Resumer:
                         "replay uses today's program throughout, so it may differ from the run."
                     )
             self._sought, self._is_untouched = None, False
+            self.replayed_from = self._progress.step
             yield edits
 
     def begin_steps(self, folder: RunFolder | None) -> None:

@@ -18,6 +18,7 @@ from trainers import closures, optimizers, tf_internals
 from trainers.checks.audit import Audit, is_saved
 from trainers.console import Console
 from trainers.engine.engine import Engine
+from trainers.engine.step import NAME
 from trainers.hyperparameters import PLAIN, Values, attributes, same
 from trainers.results import as_array
 from trainers.sources import Source
@@ -97,7 +98,7 @@ class Tracer:
 
     def invalidate(self) -> None:
         """Has the step, and the evaluation, traced again before they next run."""
-        tf_internals.forget_traces(self._audit.called)
+        tf_internals.forget_traces([name for name in self._audit.called if NAME not in name])
         self._engine.reset(self._writer.as_default if self._relays else contextlib.nullcontext)
         self.is_ready = False
         self.revision += 1

@@ -1,9 +1,7 @@
 """The Trainer: the whole outer loop, and the order of things after a step."""
 
-import bisect
 import contextlib
 import dataclasses
-import hashlib
 import os
 import signal
 import tempfile
@@ -19,7 +17,7 @@ from trainers import hyperparameters
 from trainers.checkpointer import OWN, Checkpointer
 from trainers.checks import explain, machine
 from trainers.checks.audit import Audit
-from trainers.checks.finite import check_finite, first_non_finite
+from trainers.checks.finite import check_finite
 from trainers.checks.repeats import Repeats
 from trainers.console import Console, format_results
 from trainers.engine import ordered_sums
@@ -27,18 +25,18 @@ from trainers.engine.engine import Engine
 from trainers.engine.randomness import Randomness
 from trainers.engine.strategies import place
 from trainers.errors import NonFiniteError
-from trainers.evaluator import Evaluate, EvaluationContext, by_prefix
+from trainers.evaluator import EvaluationContext
 from trainers.folder import RunFolder
+from trainers.observers import Evaluate, Observers, require_callable
 from trainers.progress import Due, Phase, Progress
-from trainers.report import Hook, Report, hook_name, hook_states
-from trainers.results import as_floats
+from trainers.report import Hook, Report
 from trainers.resume import Resumer
 from trainers.running_metrics import RunningMetrics
 from trainers.schedule import Cadence, Clock, Target, check_count, finished_epochs
 from trainers.seeding import current_seed, derive_seed
 from trainers.settings import Settings
 from trainers.signals import Abandoned, Signals
-from trainers.sources import Bystanders, Source, open_source
+from trainers.sources import Source, open_source
 from trainers.tracing import Tracer
 
 
@@ -106,8 +104,11 @@ class Trainer:
         allow_non_finite: Collection[str] = (),
         quiet: bool = False,
     ) -> None:
-        self._hooks, self._evaluators = list(hooks), by_prefix(evaluate)
-        _check_arguments(train_step, state, self._evaluators, self._hooks)
+        require_callable("train_step", train_step)
+        if not isinstance(state, Mapping):
+            raise TypeError(f'state is a {type(state).__name__}; give a dict: {{"model": model}}.')
+        if OWN in state:
+            raise ValueError(f"The name {OWN!r} in state is the Trainer's own; choose another.")
         self._ranked_by, self._mode = keep.metric, mode
         self._exempt = [allow_non_finite] if isinstance(allow_non_finite, str) else allow_non_finite
         self._cadence = Cadence(log_every, evaluate_every, save_every)
@@ -133,15 +134,14 @@ class Trainer:
         )
         self._source = self._open_source(data)
         self._metrics = RunningMetrics(train_step, "train_step")
-        self._bystanders = {
-            "evaluate": Bystanders([*self._evaluators.values()], self._source, console),
-            "A hook": Bystanders(self._hooks, self._source, console, keep_generators=True),
-        }
         self._randomness = Randomness(seed, strategy)
         self._engine = Engine(train_step, mode, placement, self._randomness, counters)
         self._audit = Audit([*counters, self._randomness.variable], self._source, console.warn)
         self._tracer = Tracer(
             train_step, self._engine, self._source, self._audit, self.writer, console
+        )
+        self._observers = Observers(
+            evaluate, hooks, self._source, self._randomness, self._tracer, self._audit, console
         )
         self._repeats = Repeats(console, may_differ=allow_changes)
         self._checkpointer = Checkpointer(folder, keep, placement)
@@ -204,21 +204,12 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """Evaluates the state as it is now, without changing it or writing the results."""
-        if not self._evaluators:
+        if not self._observers.evaluates:
             raise ValueError("This Trainer has nothing to evaluate; make it with evaluate=.")
-        results: dict[str, float] = {}
-        for prefix, evaluate in self._evaluators.items():
-            # Even with training=False, Keras's recurrent layers advance their dropout seeds.
-            before = self._snapshot()
-            try:
-                with self._observing("evaluate", before.inventory), self._signals.abandoning():
-                    found = as_floats(evaluate(), "evaluate")
-            except BaseException:
-                before.restore()
-                raise
-            before.restore(writers=False)
-            results |= {prefix + key: value for key, value in found.items()}
-        return results
+        self._publish_step()
+        step, number = self._progress.step, self._progress.evaluations
+        context = EvaluationContext(self._mode, self._placement, number, self._poll_signals)
+        return self._observers.evaluate(self._state, step, context, self._signals.abandoning)
 
     def replay(self, step: int) -> Any:
         """Brings the state to where it was just before update `step`, and returns that one's batch.
@@ -232,8 +223,8 @@ class Trainer:
             while True:
                 self._report_step()
                 while edits and edits[0].step <= self._progress.step:
-                    hyperparameters.assign(Inventory(self._state), edits.pop(0).new)
-                    self._notice_changes()
+                    hyperparameters.assign(found := Inventory(self._state), edits.pop(0).new)
+                    self._tracer.notice(self._state, found)
                 if self._progress.step >= step - 1:
                     break
                 self._run_steps(Target(min([step - 1, *(edit.step for edit in edits)]), None))
@@ -246,29 +237,28 @@ class Trainer:
         That is the batch, with its rows, or else the first op that makes such a value. The state
         is left as `replay` leaves it.
         """
-        batch = self.replay(step)
-        if step > 1 and first_non_finite(Inventory(self._state)):
-            # Variables are checked only at saves, so the cause may lie further back.
-            step = bisect.bisect_left(range(step), True, 2, key=self._was_not_finite_before) - 1
-            batch = self.replay(step)
 
-        def update(see: Callable) -> dict[str, float]:
+        def update(batch: Any, step: int, see: Callable) -> dict[str, float]:
             with self._muted(), ordered_sums.while_running():
                 return self._tracer.run_watched(self._state, batch, step, see)
 
-        return explain.explain(step, batch, self._state, update, self._exempt)
-
-    def _was_not_finite_before(self, step: int) -> bool:
-        self.replay(step)
-        return first_non_finite(Inventory(self._state)) is not None
+        batch = self.replay(step)
+        steps = range(self._resumer.replayed_from + 1, step + 1)
+        return explain.explain(steps, batch, self._state, self.replay, update, self._exempt)
 
     # Starting and ending.
 
     @property
     def _state(self) -> dict[str, Any]:
         """All that a checkpoint holds."""
-        own = {"rng": self.rng, "writer": self.writer, "eval_writer": self.eval_writer}
-        return {**self.state, OWN: own | {"hooks": hook_states(self._hooks), "metrics": self._metrics}}
+        own = {
+            "rng": self.rng,
+            "writer": self.writer,
+            "eval_writer": self.eval_writer,
+            "hooks": self._observers.hook_states(),
+            "metrics": self._metrics,
+        }
+        return {**self.state, OWN: own}
 
     def _open_source(self, data: Any) -> Source:
         return open_source(data, self._seed, self._console, self._placement.own_rows)
@@ -292,15 +282,22 @@ class Trainer:
                 self._start_from(self._checkpointer.open_newest())
             for problem in machine.problems():
                 self._console.warn(problem)
-            self._program = self._tracer.describe_step()
-            checked = None if self._placement.is_remote else self._folder
-            conditions = self._conditions(Inventory(self._state))
-            stack.enter_context(self._repeats.watching(checked, self._progress.step, conditions))
+            stack.enter_context(self._checking_repeats())
             stack.callback(self._close)
             try:
                 yield
             except NonFiniteError as error:
                 raise explain.with_advice(error, self._checkpointer.saved_step) from None
+
+    def _checking_repeats(self) -> contextlib.AbstractContextManager:
+        cadence = self._cadence.log_every, self._cadence.evaluate_every
+        program = self._tracer.describe_step(), self._observers.names
+        return self._repeats.watching(
+            None if self._placement.is_remote else self._folder,
+            self._progress.step,
+            choices=[self._settings.state_dict(), cadence, program],
+            values=hyperparameters.read(Inventory(self._state)),
+        )
 
     @contextlib.contextmanager
     def _replaying(self, step: int) -> Iterator[list]:
@@ -310,7 +307,7 @@ class Trainer:
                 stack.enter_context(context)
             stack.callback(setattr, self, "_logdir", self._logdir)
             self._logdir = self._logdir and stack.enter_context(tempfile.TemporaryDirectory())
-            stack.callback(self._close_hooks)
+            stack.callback(self._observers.close)
             yield stack.enter_context(self._resumer.replaying(self._state, step))
 
     @contextlib.contextmanager
@@ -318,15 +315,11 @@ class Trainer:
         with self.writer.record_every(2**62), self.eval_writer.record_every(2**62):
             yield
 
-    def _close_hooks(self) -> None:
-        for hook in self._hooks:
-            getattr(hook, "close", lambda: None)()
-
     def _close(self) -> None:
         try:
-            self._close_hooks()
+            self._observers.close()
         finally:
-            self._show_step_to_user()
+            self._publish_step()
             self.writer.sync()
             self.eval_writer.sync()
 
@@ -403,7 +396,7 @@ class Trainer:
         here hides these points, and goes on as if it had never ended.
         """
         was_evaluated = self._progress.eval is not None
-        evaluates = bool(self._evaluators) and not was_evaluated
+        evaluates = self._observers.evaluates and not was_evaluated
         if logged and not evaluates:
             return
         before = self._snapshot()
@@ -432,7 +425,7 @@ class Trainer:
             check_finite(found, progress.step)
             self._tracer.notice_steps(found)
             record = self._record(found)
-            self._repeats.mark_save(progress.step, self._conditions(found))
+            self._repeats.mark_save(progress.step, hyperparameters.read(found))
             self._checkpointer.save(progress.step, record, (progress.eval or {}) | ranking)
             self._clock.record_save()
 
@@ -442,7 +435,9 @@ class Trainer:
 
     def _due(self) -> Due:
         due = self._progress.due(self._cadence, self._source.between_epochs)
-        return due if self._evaluators or not due.evaluate else due._replace(evaluate=False)
+        return (
+            due if self._observers.evaluates or not due.evaluate else due._replace(evaluate=False)
+        )
 
     def _is_over(self, target: Target) -> bool:
         ended = bool(self._progress.stopped_by) or self._resumer.is_past
@@ -466,15 +461,7 @@ class Trainer:
         if self._placement.highest(self._signals.received)[0]:
             raise Abandoned
 
-    def _conditions(self, found: Inventory) -> str:
-        """A hash of all that was chosen for the coming steps. Texts may be generated names."""
-        values = [(k, v) for k, v in hyperparameters.read(found).items() if not isinstance(v, str)]
-        observers = [*map(hook_name, self._hooks), *self._evaluators]
-        cadence = self._cadence.log_every, self._cadence.evaluate_every
-        chosen = [self._settings.state_dict(), self._program, values, observers, cadence]
-        return hashlib.blake2b(repr(chosen).encode(), digest_size=8).hexdigest()
-
-    # Evaluations, hooks and summaries.
+    # Hooks and summaries.
 
     def _report(self, *, logs: bool = True, provisional: bool = False) -> Report:
         progress = self._progress
@@ -489,59 +476,25 @@ class Trainer:
             provisional=provisional,
             stopped=bool(progress.stopped_by),
             _logs=logs,
-            _has_evaluator=bool(self._evaluators),
+            _has_evaluator=self._observers.evaluates,
         )
 
     def _train_results(self) -> dict[str, float]:
         return self._metrics.correct(self._progress.means())
 
-    def _snapshot(self, *, only_random: bool = False) -> Snapshot:
-        return Snapshot(self._state, only_random, skip=self._source.shared)
+    def _snapshot(self) -> Snapshot:
+        return self._observers.snapshot(self._state)
 
-    def _show_step_to_user(self) -> None:
+    def _publish_step(self) -> None:
         self.writer.global_step = self.eval_writer.global_step = self._progress.step
         self.step_tensor.assign(self._progress.step, read_value=False)
 
-    def _notice_changes(self) -> None:
-        """Has the step traced again if the program has changed something that a trace fixes."""
-        self._tracer.notice(self._state, Inventory(self._state))
-
-    @contextlib.contextmanager
-    def _observing(self, who: str, found: Inventory) -> Iterator[None]:
-        """Runs `evaluate` or "A hook": at this step, with seeds of its own, and audited."""
-        progress, threads_draw = self._progress, self._source.runs_python
-        self._show_step_to_user()
-        self._tracer.notice_steps(found)
-        self._tracer.notice(self._state, found)
-        context = EvaluationContext(
-            self._mode,
-            self._placement,
-            progress.evaluations,
-            self._poll_signals,
-            self._tracer.revision,
-        )
-        number = progress.evaluations if who == "evaluate" else progress.step
-        with (
-            self._bystanders[who].called(number),
-            ordered_sums.while_running(),
-            self._randomness.seeded(who, progress.step, host=not threads_draw),
-            self._audit.observer(who, found, threads_draw),
-            context.entered() if who == "evaluate" else contextlib.nullcontext(),
-        ):
-            yield
-        self._tracer.notice_observer(who, self._state, found)
-
     def _call_hooks(self, report: Report) -> str | None:
         """Returns the name of the hook that has stopped the run, if one has."""
-        if not self._hooks:
+        if not self._observers.has_hooks:
             return None
-        before, stopped_by = self._snapshot(only_random=True), None
-        with self._observing("A hook", before.inventory):
-            for hook in self._hooks:
-                hook(report)
-                stopped_by = stopped_by or (hook_name(hook) if report.stopped else None)
-        before.restore()
-        return stopped_by
+        self._publish_step()
+        return self._observers.call_hooks(self._state, report)
 
     def _write(self, report: Report, *, logs: bool, evaluated: bool) -> None:
         if logs:
@@ -552,15 +505,3 @@ class Trainer:
             self.eval_writer.scalars(report.eval, step=report.step)
             epoch = f" (epoch {report.epoch})" if self._source.between_epochs else ""
             self._console.say(f"step {report.step}{epoch}  eval: {format_results(report.eval)}")
-
-
-def _check_arguments(train_step: Any, state: Any, evaluators: dict, hooks: list) -> None:
-    given = {"train_step": [train_step], "evaluate": [*evaluators.values()], "hooks": hooks}
-    for name, values in given.items():
-        for value in values:
-            if not callable(value):
-                raise TypeError(f"{name} needs a callable, and got a {type(value).__name__}.")
-    if not isinstance(state, Mapping):
-        raise TypeError(f'state is a {type(state).__name__}; give a dict: {{"model": model}}.')
-    if OWN in state:
-        raise ValueError(f"The name {OWN!r} in state is the Trainer's own; choose another.")

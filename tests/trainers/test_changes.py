@@ -162,13 +162,13 @@ def test_python_values_that_a_trace_has_fixed_take_effect():
     def step(batch=None):
         return {"value": layer(tf.constant([2.0]))[0] ** settings["power"] + shift}
 
-    evaluate = Evaluator(tf.function(step), [np.zeros(1)])
+    evaluate = {"a": Evaluator(tf.function(step), [np.zeros(1)]), "b": tf.function(lambda: step())}
     trainer = Trainer(step, None, {"layer": layer}, evaluate=evaluate, log_every=1)
-    assert trainer.train(1).train == trainer.evaluate() == {"value": 2}
+    assert [*trainer.train(1).train.values(), *trainer.evaluate().values()] == [2, 2, 2]
     layer.scale = 2.0
-    assert trainer.evaluate() == trainer.train(2).train == {"value": 4}
+    assert [*trainer.evaluate().values(), *trainer.train(2).train.values()] == [4, 4, 4]
     settings["power"], shift = 2, 1.0
-    assert trainer.train(3).train == trainer.evaluate() == {"value": 17}
+    assert [*trainer.train(3).train.values(), *trainer.evaluate().values()] == [17, 17, 17]
 
 
 def cuts(job, new_trainers):

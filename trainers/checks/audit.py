@@ -27,6 +27,9 @@ _STATEFUL_RANDOM = re.compile(
 _TABLE_WRITE = re.compile(r"LookupTable(Insert|Remove)")
 _NAMES_SHOWN = 8
 
+EVALUATION, HOOK = "evaluate", "A hook"
+"""Who is being called, as a warning names them."""
+
 
 class Audit:
     """Checks a step against the state that is saved for it.
@@ -36,7 +39,7 @@ class Audit:
 
     Attributes:
         written: The variables that the step was seen to change.
-        called: The names of the user's compiled functions that it calls.
+        called: The names of the compiled functions that it, evaluations and hooks have called.
     """
 
     def __init__(self, own: list[tf.Variable], source: Source, warn: Callable[[str], None]) -> None:
@@ -62,7 +65,7 @@ class Audit:
     def read_graph(self, state: Mapping[str, Any], graph: tf.Graph, ops: Ops) -> None:
         """Checks a compiled step by its graph, which shows every branch."""
         self._read = {id(c.handle): c.handle for v in graph.variables for c in components(v)}
-        self.called = ops.called
+        self.called |= ops.called
         self._check_ops("train_step", ops.types, ops.used_types)
         self._check_variables(state, written_variables(graph))
 
@@ -73,7 +76,7 @@ class Audit:
         with _recording() as seen:
             yield
         self._read = {id(handle): handle for handle in seen.handles}
-        self.called = self._check_eager_ops("train_step", seen.types)
+        self.called |= self._check_eager_ops("train_step", seen.types)
         if seen.ignores_seed:
             self._warn(
                 "train_step calls tf.image.sample_distorted_bounding_box, which in eager mode "
@@ -115,10 +118,10 @@ class Audit:
         self._check_shared_draws(who, modules)
         if new := {name for name in seen.types if name.startswith("__")} - self._checked:
             self._checked |= new
-            self._check_eager_ops(who, new)
+            self.called |= self._check_eager_ops(who, new)
         # A variable that is first of all assigned is scratch space, unless the step reads it.
         lost = {key for key in seen.written if key in self._read or key not in seen.scratch}
-        if who == "A hook" and lost and (lost := lost - self._saved_handles(found)):
+        if who == HOOK and lost and (lost := lost - self._saved_handles(found)):
             variables = [v for v in tf_internals.live_variables() if id(v.handle) in lost]
             if names := _names([v for v in variables if not v.name.startswith("summary_step")]):
                 self._warn(

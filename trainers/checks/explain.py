@@ -1,5 +1,6 @@
 """Finds where an update first becomes NaN or infinite."""
 
+import bisect
 import dataclasses
 import os
 import sysconfig
@@ -43,20 +44,34 @@ def with_advice(error: NonFiniteError, saved_step: int | None) -> NonFiniteError
 
 
 def explain(
-    step: int,
+    steps: range,
     batch: Any,
     state: Mapping[str, Any],
-    update: Callable[["_OpWatcher"], dict[str, float]],
+    replay: Callable[[int], Any],
+    update: Callable[[Any, int, "_OpWatcher"], dict[str, float]],
     exempt: Collection[str],
 ) -> str:
-    """Looks at the batch, and then runs the `update` and undoes it."""
+    """Looks at the batch of the last of `steps`, and then runs that update and undoes it.
+
+    Args:
+        steps: Those since the last checkpoint. The state has been replayed up to the last.
+    """
+
+    def is_spoiled_before(step: int) -> bool:
+        replay(step)
+        return first_non_finite(Inventory(state)) is not None
+
+    step = steps[-1]
+    if first_non_finite(Inventory(state)):  # Weights are checked only at saves.
+        step = steps[max(0, bisect.bisect_left(steps, True, key=is_spoiled_before) - 1)]
+        batch = replay(step)
     if where := _describe_batch(batch):
         return f"The data of step {step} is not finite: {where}."
     before, watcher = Snapshot(state), _OpWatcher()
     if key := first_non_finite(before.inventory):
-        return f"{key} was not finite even before step {step}. Explain an earlier step."
+        return f"{key} was not finite even before step {step}."
     try:
-        results = update(watcher)
+        results = update(batch, step, watcher)
         bad = [k for k, value in results.items() if k not in exempt and not np.isfinite(value)]
         bad += filter(None, [first_non_finite(Inventory(state))])
     finally:

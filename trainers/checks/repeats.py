@@ -14,6 +14,7 @@ import array
 import base64
 import collections
 import contextlib
+import hashlib
 import json
 import threading
 import time
@@ -45,16 +46,25 @@ class Repeats:
         self._may_differ = may_differ
         self._journal: _Journal | None = None
         self._expected: Rows = {}
+        self._choices: object = None
         self._changed = False
         self._start = self._confirmed = self._saved = 0
 
     @contextlib.contextmanager
-    def watching(self, folder: RunFolder | None, step: int, conditions: str) -> Iterator[None]:
-        """Checks and keeps the results from `step` on. Without a folder it does nothing."""
+    def watching(
+        self, folder: RunFolder | None, step: int, choices: object, values: Mapping[str, object]
+    ) -> Iterator[None]:
+        """Checks and keeps the results from `step` on. Without a folder it does nothing.
+
+        Args:
+            choices: The settings and the program, as something with a stable `repr`.
+            values: The hyperparameters at `step`.
+        """
         if folder is None:
             yield
             return
-        content = folder.read(NAME) or b""
+        self._choices = choices
+        content, conditions = folder.read(NAME) or b"", self._conditions(values)
         self._expected, before = _after(content, step)
         self._changed = self._may_differ or before != conditions
         self._start = self._confirmed = self._saved = step
@@ -80,10 +90,15 @@ class Repeats:
         encoded = {key: base64.b64encode(values).decode() for key, values in packed.items()}
         self._journal.append(_line(side, first, encoded))
 
-    def mark_save(self, step: int, conditions: str) -> None:
+    def mark_save(self, step: int, values: Mapping[str, object]) -> None:
         if self._journal:
             self._saved = step
-            self._journal.start_section(_line("save", step, conditions))
+            self._journal.start_section(_line("save", step, self._conditions(values)))
+
+    def _conditions(self, values: Mapping[str, object]) -> str:
+        # A text may be a name that Keras has generated.
+        numbers = [item for item in values.items() if not isinstance(item[1], str)]
+        return hashlib.blake2b(repr([self._choices, numbers]).encode(), digest_size=8).hexdigest()
 
     def _compare(self, rows: Rows) -> None:
         for (step, side), row in rows.items():

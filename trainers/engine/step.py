@@ -10,10 +10,16 @@ from trainers.engine import ordered_sums
 
 MODES = ("eager", "graph", "xla")
 
+NAME = "stepkeeper_step"
+"""What TensorFlow calls each step that is compiled here."""
+
 Scope = Callable[[], contextlib.AbstractContextManager]
 
 
-def compile_step(step: Callable, mode: str, tracing: Scope = contextlib.nullcontext) -> Callable:
+def compile_step(step: Callable, mode: str, tracing: NAME = "stepkeeper_step"
+"""What TensorFlow calls each step that is compiled here."""
+
+Scope = contextlib.nullcontext) -> Callable:
     """`step` as the mode runs it. Each trace of it happens inside `tracing()`."""
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; use one of {', '.join(MODES)}.")
@@ -25,7 +31,7 @@ def compile_step(step: Callable, mode: str, tracing: Scope = contextlib.nullcont
 class _Traced:
     """An object, as TensorFlow counts retracings by code, which all closures would share."""
 
-    __name__ = "step"
+    __name__ = NAME
 
     def __init__(self, step: Callable, tracing: Scope) -> None:
         self._step, self._tracing = step, tracing

@@ -16,10 +16,7 @@ NAME = "stepkeeper_step"
 Scope = Callable[[], contextlib.AbstractContextManager]
 
 
-def compile_step(step: Callable, mode: str, tracing: NAME = "stepkeeper_step"
-"""What TensorFlow calls each step that is compiled here."""
-
-Scope = contextlib.nullcontext) -> Callable:
+def compile_step(step: Callable, mode: str, tracing: Scope = contextlib.nullcontext) -> Callable:
     """`step` as the mode runs it. Each trace of it happens inside `tracing()`."""
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; use one of {', '.join(MODES)}.")

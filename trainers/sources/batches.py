@@ -64,6 +64,11 @@ def fingerprint(batch: Any) -> str:
     return digest.hexdigest()
 
 
+def parts_of(batch: Any) -> list[tf.Tensor]:
+    """The dense tensors that a dataset's element consists of."""
+    return [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
+
+
 def as_tensors(batch: Any) -> Any:
     """The batch with tensors in place of its numbers, strings and arrays of any library."""
     return tf.nest.map_structure(_as_tensor, batch)

@@ -101,14 +101,15 @@ class Epochs:
             progress: Takes the number of each earlier epoch that is opened on the way.
         """
         marks: list[Mark] = []
+        was_reset = epoch < self._next and self._attributes.reset()
         if epoch < self._next:
             known, marks = self._known.get(epoch, (None, []))
             start = known if start is None else start
-            self._next = 0 if self._attributes.reset() or start is None else epoch
+            self._next = 0 if was_reset or start is None else epoch
             carried.set_states(self.generators, self._known[0][0])
         if (has_marks or marks) and not isinstance(self.data, keras.utils.PyDataset):
             self._next = epoch
-        self._catch_up(epoch, start is not None, progress)
+        self._catch_up(epoch, start is not None and not was_reset, progress)
         reader = self._begin(epoch, start)
         if marks and not has_marks and isinstance(reader, LoaderReader):
             reader.jump(marks[-1])
@@ -146,7 +147,7 @@ class Epochs:
             elif isinstance(reader, PyDatasetReader):
                 reader.end_epoch()
                 self._attributes.compare(last=True)
-            del reader  # Its threads would go on drawing from the global generators.
+            reader.close()
 
     def _begin(self, epoch: int, start: Sequence | None) -> Reader:
         seed = derive_seed(self._seed, "epoch", epoch)
@@ -198,7 +199,7 @@ class Epochs:
 
     @property
     def can_renew_noise(self) -> bool:
-        return bool(self.pipeline and self.pipeline.is_small and not self.pipeline.has_resources)
+        return bool(self.pipeline and not self.pipeline.has_resources and self.pipeline.can_copy)
 
     def shared(self, has_threads: bool) -> list[Any]:
         """See `Source.shared`."""

@@ -103,7 +103,7 @@ class PyDatasetReader(LoaderReader):
         """Calls `on_epoch_end`, once, with seeds that do not depend on how much was read."""
         if not self._is_over:
             self._is_over = True
-            self.iterator.close()
+            self.close()
             carried.seed_globals(derive_seed(self._seed, "end"))
             self._dataset.on_epoch_end()
 
@@ -141,11 +141,8 @@ _worker: dict[str, Any] = {}
 
 def _start_worker(dataset: keras.utils.PyDataset, seed: int) -> None:
     _worker.update(dataset=dataset, seed=seed)
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # The run saves before its workers end.
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the run saves before its workers end.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the Trainer's handler, which a fork keeps.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

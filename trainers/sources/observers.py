@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainers.graphs import written_variables
 from trainers.seeding import current_seed
 from trainers.sources import batches, carried, tf_internals
 from trainers.sources.base import Listener, Source
@@ -52,9 +53,10 @@ class Passes:
 
     def _read(self, number: int, start: list | None) -> Any:
         reader = self._epochs.open(number, start)
-        while reader.batch is not END:
-            yield reader.batch
-            reader.step()
+        with contextlib.closing(reader):
+            while reader.batch is not END:
+                yield reader.batch
+                reader.step()
         self._epochs.finish()
         self._states = self._epochs.states()
 
@@ -76,9 +78,13 @@ class Bystanders:
     ) -> None:
         self._source, self._listener = source, listener
         reach = Reach(*callables)
-        self._reachable = {id(thing) for thing in (*reach.datasets, *reach.generators)}
+        self._reachable = {*map(id, reach.generators)}
         # Keras's and TensorFlow's generators are in the state, which is put back anyway.
         own = [x for x in reach.generators if not isinstance(x, tf.Variable)]
+        # A layer that the data shares need not draw here: it may be called with training=False.
+        graphs = [g for stage in reach.datasets for g in tf_internals.stage_graphs(stage)]
+        written = [variable for graph in graphs for variable in written_variables(graph)]
+        self._used = {id(thing) for thing in (*reach.datasets, *own, *written)}
         self._generators = [] if keep_generators else own
         self._shuffles = [stage for stage in reach.datasets if tf_internals.reshuffles(stage)]
         self._counters: dict[int, tf_internals.ShuffleCounter] = {}
@@ -88,7 +94,7 @@ class Bystanders:
     def called(self, number: int) -> Iterator[None]:
         """Gives their shuffles order `number` inside, and keeps the run's data out of it."""
         generators, in_use = self._source.generators, {*map(id, self._source.in_use)}
-        if in_use & self._reachable and not self._has_warned:
+        if in_use & self._used and not self._has_warned:
             self._has_warned = True
             self._listener.warn(
                 "An evaluation or a hook uses part of the training data in the middle of an "

@@ -21,7 +21,7 @@ SAVED_EXACTLY = {
     *("Map", "ParallelMap", "Filter", "FlatMap", "Interleave", "ParallelInterleave"),
     *("Batch", "ParallelBatch", "PaddedBatch", "Unbatch", "GroupByWindow", "Restructured"),
     *("Shuffle", "Repeat", "Take", "Skip", "Shard", "Zip", "DirectedInterleave"),
-    *("Prefetch", "Options"),
+    *("DenseToRagged", "Prefetch", "Options"),
 }
 """Stages whose saved iterators go on exactly. A test compares each with replay at every batch."""
 
@@ -114,10 +114,15 @@ class Pipeline:
         return not self.is_endless and any(_is_seeded(n) for s in fresh for n in s.random_ops)
 
     @functools.cached_property
-    def is_small(self) -> bool:
-        """Whether its definition is cheap to copy."""
+    def can_copy(self) -> bool:
+        """Whether its definition can be copied, and cheaply."""
         held = [x for stage in self.stages for x in argument(stage.dataset, "tensors") or ()]
-        return sum(map(size_in_bytes, held + self._captured())) <= COPY_BYTES
+        if sum(map(size_in_bytes, held + self._captured())) > COPY_BYTES:
+            return False
+        try:
+            return bool(tf_internals.as_graph(self.dataset).node)
+        except tf.errors.OpError:
+            return False
 
     @property
     def has_resources(self) -> bool:
@@ -177,7 +182,7 @@ class Pipeline:
             inner = any(_deterministic(node) == "false" for node in stage.nodes)
             return inner and not tf_internals.ops_are_deterministic()
         choice = argument(stage.dataset, "deterministic")
-        if choice is None and self.is_small:  # An interleave keeps it only in its definition.
+        if choice is None and self.can_copy:  # An interleave keeps it only in its definition.
             nodes = tf_internals.as_graph(stage.dataset).node
             choice = _deterministic([n for n in nodes if "deterministic" in n.attr][-1])
         by_option = self.dataset.options().deterministic is False

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import itertools
 import random
 import sys
@@ -16,7 +17,7 @@ import tensorflow as tf
 from trainers.sources import tf_internals
 from trainers.sources.base import Source
 
-_DEPTH = 8
+_DEPTH = 10
 _ITEMS = 32  # Of one container. Larger ones hold examples.
 _OBJECTS = 5000
 _PLAIN = (str, bytes, int, float, type, np.ndarray, tf.Tensor, types.ModuleType, Source)
@@ -56,7 +57,8 @@ class Reach:
             else:
                 used = _names_in(value.__code__ if isinstance(value, types.FunctionType) else None)
                 self.names_random |= "random" in used and not used & _PRIVATE_RANDOM
-                queue.extend((*part, depth + 1) for part in _parts(value, names))
+                deeper = depth + (not isinstance(value, types.MethodType))
+                queue.extend((*part, deeper) for part in _parts(value, names))
         self.generators = list(generators.values())
 
 
@@ -88,7 +90,7 @@ def _parts(value: Any, names: frozenset[str]) -> Iterator[tuple[Any, frozenset[s
         yield from ((part, used) for part in parts)
     elif isinstance(value, types.MethodType):
         yield value.__func__, frozenset()
-        yield value.__self__, _names_in(getattr(value.__func__, "__code__", None))
+        yield value.__self__, _names_in(getattr(inspect.unwrap(value.__func__), "__code__", None))
     elif isinstance(value, functools.partial):
         used = _names_in(getattr(value.func, "__code__", None))
         yield from ((part, used) for part in (value.func, *value.args, *value.keywords.values()))

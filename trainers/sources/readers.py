@@ -2,14 +2,15 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from trainers.sources import tf_internals
-from trainers.sources.batches import END, as_tensors
+from trainers.sources.base import Cursor
+from trainers.sources.batches import END, as_tensors, parts_of
 from trainers.sources.pipeline import Pipeline, size_in_bytes
 from trainers.sources.tf_internals import argument
 
@@ -57,6 +58,10 @@ class Reader:
         """Goes to a mark. Returns whether the data there is what it was."""
         return False
 
+    def close(self) -> None:
+        """Stops reading ahead, as threads would go on drawing from generators and shuffles."""
+        self.iterator = iter(())
+
     def _skip(self, count: int) -> int:
         return sum(1 for _ in itertools.islice(self.iterator, count))
 
@@ -89,6 +94,8 @@ class DatasetReader(Reader):
         self.why_no_marks = pipeline.why_not_saved() if pipeline.is_endless else ""
         self._marks: list[Mark] = []
         self._budget = Budget()
+        self._skipper: Any = None
+        self._specs = tf.nest.flatten(dataset.element_spec, expand_composites=True)
 
     def step(self, may_mark: bool = False) -> None:
         self.batch, self.index = next(self.iterator, END), self.index + 1
@@ -104,26 +111,38 @@ class DatasetReader(Reader):
     def jump(self, mark: Mark) -> bool:
         if mark.get("stages") != [stage.name for stage in self._pipeline.stages]:
             return False
-        spec = self._dataset.element_spec
-        dtypes = [part.dtype for part in tf.nest.flatten(spec, expand_composites=True)]
-        self.iterator = None  # Its threads must be gone before the shuffles are set.
+        self.close()
         self.iterator = iter(self._dataset)
         try:
             parts = [
-                tf.io.parse_tensor(part.tobytes(), dtype)
-                for part, dtype in zip(mark["batch"], dtypes, strict=True)
+                tf.io.parse_tensor(part.tobytes(), spec.dtype)
+                for part, spec in zip(mark["batch"], self._specs, strict=True)
             ]
             tf_internals.restore_iterator(self.iterator, mark["state"].tobytes())
         except (tf.errors.OpError, ValueError):
             self.iterator, self.index = iter(self._dataset), -1
             self.step()
             return False
-        self.batch = tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
+        self.batch = _pack(self.iterator, parts)
         self.index, self._marks = mark["index"], [mark]
         return True
 
+    def close(self) -> None:
+        if self.batch is not END and isinstance(self.iterator, tf.data.Iterator):
+            tf_internals.stop_iterator(self.iterator, self._dataset)
+        super().close()
+
+    def cursor(self) -> Cursor:
+        # The batch goes by its parts, as loops fail on None and on some sparse tensors.
+        spec = tf.data.IteratorSpec(self.iterator.element_spec), self._specs
+        return Cursor((self.iterator, parts_of(self.batch)), spec, _read_ahead)
+
+    def advance(self, count: int, value: Any, more: bool) -> None:
+        self.batch = _pack(self.iterator, value[1]) if more else END
+        self.index += count
+
     def _mark(self) -> None:
-        parts = tf.nest.flatten(self.batch, expand_composites=True)
+        parts = parts_of(self.batch)
         stages = self._pipeline.stages
         # A guess comes first, since saving a large buffer would take as much memory again.
         row = sum(size_in_bytes(x) / max(1, x.shape[0] if x.shape.rank else 1) for x in parts)
@@ -148,12 +167,25 @@ class DatasetReader(Reader):
         # `Dataset.skip` would not do: it need not run the stages before it, whose draws count.
         if count < 16:
             return super()._skip(count)
-        spec = tf.data.IteratorSpec(self.iterator.element_spec)
-        if not hasattr(self, "_skipper"):
+        if self._skipper is None:
+            spec = tf.data.IteratorSpec(self.iterator.element_spec)
             self._skipper = tf.function(_skip_in_graph, autograph=False).get_concrete_function(
                 spec, tf.TensorSpec([], tf.int64)
             )
         return int(self._skipper(self.iterator, tf.constant(count, tf.int64)))
+
+
+def _pack(iterator: tf.data.Iterator, parts: Sequence) -> Any:
+    return tf.nest.pack_sequence_as(iterator.element_spec, parts, expand_composites=True)
+
+
+def _read_ahead(step: Callable, value: tuple, tables: Sequence) -> tuple[Any, tuple, tf.Tensor]:
+    iterator, parts = value
+    results = step(_pack(iterator, parts))
+    coming = iterator.get_next_as_optional()
+    more = coming.has_value()
+    chosen = tf.cond(more, lambda: parts_of(coming.get_value()), lambda: parts)
+    return results, (iterator, tf.nest.flatten(chosen)), more
 
 
 def _skip_in_graph(iterator: Iterator, count: tf.Tensor) -> tf.Tensor:

@@ -2,10 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
-
-import tensorflow as tf
 
 from trainers.errors import TrainingError
 from trainers.sources import batches, carried, diagnosis
@@ -75,7 +73,7 @@ class StreamSource(Source):
             self._open(self.epoch, self._sought)
             # The state is restored before the seek goes on, and generators may be part of it.
             if self.runs_python or (self._reader.has_threads and self.shared):
-                self._reader = Reader(())
+                self._close()
             else:
                 self._paused = carried.get_states(self._host_generators())
         return self.peek() if self._example is None else self._example
@@ -91,14 +89,11 @@ class StreamSource(Source):
             self._follow_reader()
 
     def cursor(self, count: int) -> Cursor | None:
-        if not isinstance(self._reader, DatasetReader):
-            return None
-        iterator, spec = self._reader.iterator, self._reader.iterator.element_spec
-        return Cursor((iterator, self._reader.batch), (tf.data.IteratorSpec(spec), spec), _apply)
+        return self._reader.cursor() if isinstance(self._reader, DatasetReader) else None
 
     def advance(self, count: int, value: Any, more: bool) -> None:
-        self._reader.index += count
-        self._reader.batch = value[1] if more else END
+        assert isinstance(self._reader, DatasetReader)
+        self._reader.advance(count, value, more)
         self._follow_reader()
 
     def _open(self, epoch: int, notes: dict[str, Any] | None = None) -> None:
@@ -108,7 +103,7 @@ class StreamSource(Source):
             if self._reader.index > (self.taken if self.epoch == 0 else 0):
                 raise TrainingError(diagnosis.CANNOT_GO_BACK)
             return
-        self._reader = Reader(())  # A dataset's threads draw for as long as its iterator lives.
+        self._close()
         epochs.own_noise = notes.get("own_noise", True)
         show = functools.partial(self._listener.show_skip, "epochs", total=epoch)
         has_marks = bool(notes.get("marks"))
@@ -125,6 +120,10 @@ class StreamSource(Source):
             self.length = math.inf
         for message in diagnosis.hazards(epochs, reader):
             self._tell(message)
+
+    def _close(self) -> None:
+        self._reader.close()
+        self._reader = Reader(())
 
     def _cannot_restart(self) -> bool:
         """Whether the data is an iterator that has been started, and has no state to set."""
@@ -171,7 +170,7 @@ class StreamSource(Source):
 
     def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
         if not self._cannot_restart():
-            self._reader = Reader(())
+            self._close()
         elif position.epoch <= 0 and position.taken < self._reader.index:
             raise TrainingError(diagnosis.CANNOT_GO_BACK)
         if "format_1" in notes:
@@ -220,8 +219,8 @@ class StreamSource(Source):
         self._check(notes, same, length)
         if self.between_epochs or reader.batch is END:
             self.between_epochs, self.length = True, length or self.length
-            self._reader = reader if reader.batch is END else Reader(())
-        del reader  # With its threads, if the epoch is over.
+            if reader.batch is not END:
+                self._close()
         self._set_generators(notes)
         self._sought = None
 
@@ -236,7 +235,7 @@ class StreamSource(Source):
 
     def _skip_to(self, index: int, why_no_marks: str | None = None) -> None:
         reader = self._reader
-        if why_no_marks and index > reader.index:
+        if why_no_marks and index > reader.index + 1:
             self._listener.say(
                 f"Reading {index} batches of this endless dataset again, since {why_no_marks}. "
                 "A dataset that ends, without repeat(), goes straight to its epoch."
@@ -268,11 +267,3 @@ class StreamSource(Source):
             self._tell(diagnosis.explain_difference(self.epochs, self._step))
         elif is_fixed and length is None:
             self._expected_length = was
-
-
-def _apply(step: Callable, value: tuple, tables: Sequence) -> tuple[Any, tuple, tf.Tensor]:
-    iterator, batch = value
-    results = step(batch)
-    coming = iterator.get_next_as_optional()
-    more = coming.has_value()
-    return results, (iterator, tf.cond(more, coming.get_value, lambda: batch)), more

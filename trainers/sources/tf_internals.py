@@ -74,6 +74,12 @@ def from_graph(graph: tf.compat.v1.GraphDef, spec: Any) -> tf.data.Dataset:
     return tf.data.experimental.from_variant(variant, spec)
 
 
+def stop_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
+    """Ends an iterator's threads now, whoever may still refer to it."""
+    empty = tf.data.experimental.to_variant(dataset.take(0))
+    tf.raw_ops.MakeIterator(dataset=empty, iterator=iterator._iterator_resource)
+
+
 def save_iterator(iterator: tf.data.Iterator) -> bytes:
     state = tf.raw_ops.SerializeIterator(
         resource_handle=iterator._iterator_resource, external_state_policy=_IGNORE_STATEFUL_OPS

@@ -4,13 +4,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers import Evaluator, Trainer, replica_loss, set_seed
+from trainers import Arrays, Evaluator, Trainer, replica_loss, set_seed
 
 X = np.random.default_rng(0).normal(size=(36, 3)).astype(np.float32)
 Y = (X.sum(axis=1, keepdims=True) > 0).astype(np.float32)
 
 
-def classifier(logdir, strategy=None, *, normalize=False, logs_inside=False, **options):
+def classifier(
+    logdir, strategy=None, *, normalize=False, logs_inside=False, arrays=False, **options
+):
     """Batches of 7 split unevenly, and the last, of 1, leaves a replica with nothing."""
     set_seed(0)
     with (strategy or tf.distribute.get_strategy()).scope():
@@ -40,7 +42,7 @@ def classifier(logdir, strategy=None, *, normalize=False, logs_inside=False, **o
     data = tf.data.Dataset.from_tensor_slices((X, Y))
     trainer = Trainer(
         train_step,
-        data.shuffle(len(X)).batch(7),
+        Arrays((X, Y), 7) if arrays else data.shuffle(len(X)).batch(7),
         {"model": model, "optimizer": optimizer},
         logdir=logdir,
         evaluate=Evaluator(eval_step, data.batch(7), metrics=[seen]),

@@ -84,6 +84,48 @@ def test_workers_resume_exactly_after_kills_and_stop_together_on_sigterm(tmp_pat
     run_isolated(interrupt_workers, tmp_path)
 
 
+def read_own_rows(index, logdir):
+    join(WORKERS, "worker", index)
+    trainer = classifier(logdir, make_strategy("multi-worker"), arrays=True)
+    trainer.train(epochs=2)
+    rows = np.arange(7)[trainer._placement.own_rows(7)]
+    assert rows.tolist() == [[0, 1, 2, 3], [4, 5, 6]][index]
+
+
+def train_on_arrays(folder):
+    with (
+        forked(read_own_rows, 0, f"{folder}/two") as chief,
+        forked(read_own_rows, 1, f"{folder}/two") as other,
+    ):
+        assert [exit_code(chief), exit_code(other)] == [0, 0]
+    classifier(f"{folder}/one", arrays=True).train(epochs=2)
+
+    two, one = (
+        read_run(f"{folder}/{name}/train").scalars("loss").values for name in ("two", "one")
+    )
+    np.testing.assert_allclose(two, one, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_workers_that_read_only_their_own_rows_of_arrays_match_one_device(tmp_path):
+    run_isolated(train_on_arrays, tmp_path)
+
+
+def evaluate_beside(folder):
+    join({**WORKERS, "evaluator": ["127.0.0.1:2004"]}, "evaluator", 0)
+    trainer = classifier(folder, make_strategy("multi-worker"))
+
+    assert trainer.evaluate()["examples"] == 36
+    with pytest.raises(TrainingError, match="must not train"):
+        trainer.train(steps=1)
+    assert not list(Path(folder).iterdir())
+
+
+@pytest.mark.slow
+def test_an_evaluator_task_is_no_chief(tmp_path):
+    run_isolated(evaluate_beside, tmp_path)
+
+
 def command(kind, index, *flags):
     join(SERVERS, kind, index)
     raise SystemExit(cli.main(["train", "linear", "--strategy", "parameter-server", *flags]))

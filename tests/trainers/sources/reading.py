@@ -1,9 +1,8 @@
 """Reads a source without a Trainer, which makes hundreds of resumes cheap."""
 
 import itertools
-import json
 
-from checkpointing.format import values
+from checkpointing import Snapshot
 from trainers import set_seed
 from trainers.sources import open_source
 from trainers.sources.batches import fingerprint
@@ -16,6 +15,17 @@ class Heard:
 
     def show_skip(self, unit, done, total):
         pass
+
+
+class Record:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
 
 
 class Run:
@@ -41,9 +51,9 @@ class Run:
 
     def save(self):
         """The record, as a checkpoint gives it back."""
-        arrays = {}
-        stored = json.dumps(values.encode(self.source.state_dict(), "record", arrays))
-        return values.decode(json.loads(stored), arrays)
+        record = Record(self.source.state_dict())
+        Snapshot({"record": record}).restore()
+        return record.state
 
     def read_and_save(self, count):
         """The batches, and the record before each."""

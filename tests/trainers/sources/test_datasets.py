@@ -88,6 +88,13 @@ def test_a_random_map_has_other_noise_in_each_epoch(noise):
     assert len(set(Run(lambda: zeros.map(noise).cache()).read(8))) == 2
 
 
+@pytest.mark.parametrize("name", ["shuffled", "cached between shuffles", "repeated twice"])
+def test_renewing_the_noise_leaves_shuffles_and_caches_alone(name):
+    make = jobs.JOBS[name][0]
+
+    assert Run(lambda: make().map(lambda x: x + 0 * jobs.noise(x))).read(15) == Run(make).read(15)
+
+
 def test_noise_that_cannot_be_renewed_is_told(monkeypatch):
     monkeypatch.setattr(pipeline, "COPY_BYTES", 100)
     run = Run(lambda: shuffled().map(jobs.noise))
@@ -261,10 +268,11 @@ def test_an_older_iterator_and_a_short_replay_do_when_saves_are_frequent(monkeyp
 )
 def test_an_endless_dataset_that_replays_says_why(make, reason):
     run = Run(make)
-    run.read(7)
-    resumed = Run(make, run.save())
+    batches, records = run.read_and_save(12)
+    del run  # Its threads would draw from np.random too.
+    resumed = Run(make, records[7])
 
-    assert resumed.read(5) == run.read(5)
+    assert resumed.read(5) == batches[7:]
     assert reason in resumed.heard.said[0]
     assert not resumed.heard.warnings
 

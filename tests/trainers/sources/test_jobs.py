@@ -76,6 +76,12 @@ def layer_in_the_state():
     return {"data": data, "state": {"layer": layer}, "evaluate": lambda: {}, "hooks": [hook]}
 
 
+def layer_in_both_pipelines():
+    layer = keras.layers.GaussianNoise(1)
+    data = shuffled().map(lambda x: layer(x, training=True)).prefetch(3)
+    return {"data": data, "evaluate": Evaluator(score, rows().batch(8).map(lambda x: layer(x)))}
+
+
 def numpy_generator_in_the_state(threads):
     loader = jobs.Loader(noisy=True)
     data = tf.data.Dataset.from_generator(lambda: loader, output_signature=jobs.SPEC)
@@ -133,6 +139,7 @@ SHARED = {
     "layer in the state": (layer_in_the_state, EXACT),
     "NumPy generator in the state": (lambda: numpy_generator_in_the_state(False), EXACT),
     "NumPy generator in threads": (lambda: numpy_generator_in_the_state(True), EXACT),
+    "layer in both pipelines": (layer_in_both_pipelines, EXACT),
     "loader in the state": (loader_in_the_state, EXACT),
     "a hook iterates the data": (lambda: iterated_by("hooks", shuffled), EXACT),
     "a hook iterates a loader": (lambda: iterated_by("hooks", jobs.Loader), EXACT),
@@ -183,3 +190,20 @@ def test_data_that_has_become_shorter_is_reported(tmp_path):
 
     with pytest.warns(ResumeWarning, match="had 5 batches and now has 2"):
         assert toy(tmp_path, lambda: rows().batch(5).take(2)).train(steps=9).step == 9
+
+
+def test_the_compiled_loop_takes_sparse_and_ragged_tensors_and_none(tmp_path):
+    def step(batch):
+        assert batch["sparse"].shape[1] == 3
+        assert batch["none"] is None
+        return {"sum": tf.sparse.reduce_sum(batch["sparse"]) + tf.reduce_sum(batch["ragged"])}
+
+    sparse = tf.data.Dataset.from_tensor_slices(tf.sparse.from_dense(np.eye(3, dtype="int32")))
+    data = sparse.batch(2).map(
+        lambda x: {"sparse": x, "ragged": tf.ragged.range([3]), "none": None}
+    )
+
+    for steps in (3, 6):
+        trainer = Trainer(step, data.repeat(), {}, logdir=tmp_path, quiet=True)
+        report = trainer.train(steps=steps)
+    assert report.train == {"sum": 4.5}

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
+from checkpointing import MismatchError
 from trainers import models
 from trainers.cli.flags import parse, pick
 from trainers.cli.setup import (
@@ -89,7 +90,12 @@ def main(args: list[str]) -> None:
     target: dict[str, Any] = _given(options, "steps", "epochs") or model.TARGET
     # A scheduler's limit includes the start-up.
     left = None if allowed is None else max(allowed - (time.monotonic() - started), 1e-3)
-    report = trainer.train(**target, max_seconds=left, reopen=options.reopen)
+    try:
+        report = trainer.train(**target, max_seconds=left, reopen=options.reopen)
+    except MismatchError as error:
+        if list(error.keys) == ["facts"] and error.__cause__:  # `Metadata` has the plainer words.
+            raise error.__cause__ from None
+        raise
     print(f"step\t{report.step}")
     for side, results in (("train", report.train), ("eval", report.eval or {})):
         for key, value in results.items():

@@ -25,7 +25,7 @@ class Metadata(dict[str, Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if changed := [key for key in state if key in self and not _same(self[key], state[key])]:
             raise ValueError(
-                f"this data differs in its {' and '.join(changed)} from the data that the run was "
+                f"This data differs in its {', '.join(changed)} from the data that the run was "
                 "trained on. Use that data, or train into another --logdir."
             )
         self.update(state)

@@ -21,6 +21,7 @@ from trainers.models.trained import Trained
 TARGET = {"epochs": 8}
 DOWNLOADS = {"data": "ptb"}
 
+Size = Literal["test", "small", "large"]
 SIZES = {"test": (20, 0.0), "small": (200, 0.2), "large": (650, 0.5)}  # Width and dropout.
 OPTIMIZERS = {"sgd": (keras.optimizers.SGD, 20.0), "adam": (keras.optimizers.Adam, 0.002)}
 PADDING = -1
@@ -31,7 +32,7 @@ WARM_UP_WORDS = 50
 class Config:
     data: Path | None = None
     """A folder of train, valid and test text. Without it, sentences are generated."""
-    size: Literal["test", "small", "large"] = "small"
+    size: Size = "small"
     """20 units, 200 with dropout 0.2, or 650 with dropout 0.5."""
     batch_size: int = 20
     window: int = 35
@@ -59,11 +60,14 @@ class Config:
 
 
 class Network(keras.Layer):
-    """LSTMs between an embedding and its transpose: input and output share their weights."""
+    """LSTMs between an embedding and its transpose: input and output share their weights.
 
-    def __init__(self, size: str, words: int, cudnn: bool | str = "auto", **changes: Any) -> None:
+    `changes` are other fields of `Config`, such as `hidden` and `layers`.
+    """
+
+    def __init__(self, size: Size, words: int, cudnn: bool | str = "auto", **changes: Any) -> None:
         super().__init__()
-        config = Config(**{"size": size} | changes)
+        config = Config(size=size, **changes)
         width, dropout = SIZES[size]
         self.width = config.hidden or width
         dropout = dropout if config.dropout is None else config.dropout

@@ -14,7 +14,8 @@ from PIL import Image
 from summaries import read_runs
 from tests.trainers.models import cases
 from trainers import cli, models
-from trainers.datasets import idx
+from trainers.datasets import idx, table
+from trainers.models import common
 from trainers.models.trained import Trained
 
 every_model = pytest.mark.parametrize("name", models.MODELS)
@@ -69,7 +70,8 @@ def test_small_pale_pictures_off_centre_are_classified_as_the_originals(name, tr
     assert np.mean(found == np.array(data.classes)[data.test_labels[:60]]) > 0.4
 
 
-def test_what_copies_of_the_models_import_is_still_there():
+@pytest.mark.parametrize("name", ["mnist"])
+def test_what_copies_of_the_models_import_and_call_is_still_there(name, trained):
     imported = {
         "models.common": "Facts announce grid require_positive",
         "models.curvature": "KFAC LBFGS Tensors line_search",
@@ -88,3 +90,17 @@ def test_what_copies_of_the_models_import_is_still_there():
     }
     for module, names in imported.items():
         operator.attrgetter(*names.split())(importlib.import_module(f"trainers.{module}"))
+
+    run = Trained(trained(name).logdir)
+    run.restore(facts=(facts := common.Facts(size=(28, 28))))
+    assert tuple(facts["classes"]) == tuple(run.facts["classes"]) == idx.FASHION_CLASSES
+    assert table.Table(("x", "y"), np.ones((1, 2)), True, "made up").column("-1") == 1
+
+
+def test_metadata_refuses_other_class_names_and_takes_what_an_older_run_lacks():
+    metadata = common.Metadata(size=(28, 28), classes=("0", "1"), framing=[0, 20])
+    with pytest.raises(ValueError, match="differs in its classes from"):
+        metadata.load_state_dict({"size": [28, 28], "classes": ["Bag", "Coat"]})
+
+    metadata.load_state_dict({"size": [28, 28], "classes": ["0", "1"]})
+    assert metadata["framing"] == [0, 20]

@@ -45,7 +45,7 @@ def test_predict_needs_only_the_features_and_other_data_is_refused(tmp_path, mon
 
     Path("a.csv").write_text("id;area;rooms;price\n7;10;1;23\n3;9;2;24\n5;8;1;19\n")
     assert cli.main([*train.split(), "410"]) == 1
-    assert "differs in its mean and scale" in capsys.readouterr().err
+    assert "stepkeeper: This data differs in its mean, scale from" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["boston_house_prices.csv", "winequality-white.csv"])

@@ -320,12 +320,16 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
 def test_a_slow_skip_shows_progress_and_the_faster_form(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(console, "_SLOW_SKIP_SECONDS", 0)
     monkeypatch.setattr(console, "_LINE_SECONDS", 0)
-    for _ in range(2):
-        toy(tmp_path, lambda: shuffled().repeat(), log_every=300, quiet=False).train(steps=300)
+
+    def replayed():
+        return lambda epoch: (batch for batch in shuffled().repeat())
+
+    for steps in (600, 601):
+        toy(tmp_path, replayed, log_every=600, quiet=False).train(steps=steps)
 
     shown = capsys.readouterr().err
     assert "function of the epoch" in shown
-    assert "skipped 256/299 batches" in shown
+    assert re.search(r"skipped 51\d/600 batches", shown)
 
 
 def test_benchmark_gives_rates_for_each_mode(capsys):

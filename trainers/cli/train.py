@@ -93,8 +93,8 @@ def main(args: list[str]) -> None:
     try:
         report = trainer.train(**target, max_seconds=left, reopen=options.reopen)
     except MismatchError as error:
-        if list(error.keys) == ["facts"] and error.__cause__:  # `Metadata` has the plainer words.
-            raise error.__cause__ from None
+        if list(error.keys) == ["facts"] and isinstance(error.__context__, ValueError):
+            raise error.__context__ from None  # `Metadata` has the plainer words.
         raise
     print(f"step\t{report.step}")
     for side, results in (("train", report.train), ("eval", report.eval or {})):

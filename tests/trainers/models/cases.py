@@ -91,5 +91,7 @@ def assert_resumes_exactly(name, unbroken, logdir, changes=()):
         trainer.train(steps=steps)
 
     differences = Checkpoint.open(logdir, steps).differences(Checkpoint.open(unbroken.logdir))
-    differences |= dict.fromkeys(curve_differences(unbroken.logdir, logdir))
+    # The Trainer's record holds saved iterators, whose bytes depend on timing.
+    differences = [key for key in differences if not key.startswith("trainer/ledger")]
+    differences += curve_differences(unbroken.logdir, logdir)
     assert not differences, differences

@@ -1,6 +1,7 @@
 """Saves an object that has no `state_dict` by the attributes that change."""
 
 import collections
+import copy
 import inspect
 import sys
 import types
@@ -17,10 +18,6 @@ from checkpointing import CheckpointError, Inventory
 _SCALARS = (types.NoneType, bool, int, float, str, bytes)
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, collections.deque)}
 _DEPTH = 3
-
-
-class _NotPlainError(Exception):
-    pass
 
 
 class Attributes:
@@ -44,33 +41,34 @@ class Attributes:
     def state_dict(self, elsewhere: Inventory, *, unchanged_too: bool = False) -> dict[str, Any]:
         """Under "lost", it names the attributes that have changed and cannot be saved."""
         known = set(map(id, (elsewhere.variables | elsewhere.objects).values()))
-        state: dict[str, Any] = {"plain": {}, "parts": {}, "lost": []}
-        marks = self._marks()
-        # What `prepare` saw changed, and has since gone back, would be changed again by a restart.
-        changed = {
-            name
-            for name, mark in marks.items()
-            if not mark == self._given.get(name, self) == self._prepared.get(name, self)
-        }
+        state: dict[str, Any] = {"plain": {}, "records": {}, "parts": {}, "lost": []}
         for name, value in self._items().items():
-            if parts := _parts(value):
-                state["parts"][name] = {k: _read(x) for k, x in parts.items() if id(x) not in known}
-            elif unchanged_too or name in changed:
-                try:
-                    state["plain"][name] = _encode(value)
-                except _NotPlainError:
-                    if marks[name] != self._prepared.get(name, self):
-                        state["lost"].append(name)
+            mark = _mark(value, _DEPTH)
+            is_prepared = mark == self._prepared.get(name, self)
+            is_wanted = unchanged_too or not is_prepared or mark != self._given.get(name, self)
+            if _is_plain(value):
+                state["plain"] |= {name: _encode(value)} if is_wanted else {}
+            elif name in self._prepared and _is_record(value):
+                state["records"] |= {name: _encode(vars(value))} if is_wanted else {}
+            else:
+                state["parts"][name] = {
+                    key: saver.numpy() if isinstance(saver, tf.Variable) else saver.state_dict()
+                    for key, saver in _parts(value).items()
+                    if id(saver) not in known
+                }
+                state["lost"] += [] if is_prepared or hasattr(value, "state_dict") else [name]
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         items = self._items()
         for name, saved in state["plain"].items():
             vars(self._owner)[name] = _decode(saved, items.get(name))
+        for name, saved in state["records"].items():
+            _decode(saved, getattr(items.get(name), "__dict__", None))
         for name, saved in state["parts"].items():
-            for key, part in _parts(items.get(name)).items():
+            for key, saver in _parts(items.get(name)).items():
                 if key in saved:
-                    load = part.assign if isinstance(part, tf.Variable) else part.load_state_dict
+                    load = saver.assign if isinstance(saver, tf.Variable) else saver.load_state_dict
                     load(saved[key])
 
     def _items(self) -> dict[str, Any]:
@@ -81,25 +79,39 @@ class Attributes:
 
 
 def _parts(value: Any) -> dict[str, Any]:
-    """The variables, generators and so on that `value` is or has, if it is fit for a state."""
+    """The variables, random generators and objects with a `state_dict` in `value`."""
     try:
         found = Inventory({"part": value})
     except CheckpointError:
         return {}
-    return {k: x for k, x in (found.variables | found.objects).items() if k not in found.writers}
+    return found.variables | {
+        key: saver
+        for key, saver in found.objects.items()
+        if key in found.random or (saver is found.parts[key] and key not in found.writers)
+    }
 
 
-def _read(part: Any) -> Any:
-    return part.numpy() if isinstance(part, tf.Variable) else part.state_dict()
+def _is_record(value: Any) -> bool:
+    """Whether it is an object of the user's that holds only plain values."""
+    has_fields = hasattr(value, "__dict__") and not hasattr(value, "state_dict")
+    return has_fields and _is_users_own(value) and _is_plain(vars(value))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject
+    if isinstance(value, tf.Tensor):
+        return value.dtype != tf.string
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.items()))
+    if type(value) in _COLLECTIONS.values():
+        return all(map(_is_plain, value))
+    return isinstance(value, _SCALARS)
 
 
 def _encode(value: Any) -> Any:
-    """A copy that a checkpoint can hold, and that remembers its types."""
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return value.copy()
-    if isinstance(value, _SCALARS):
-        return value
-    if isinstance(value, tf.Tensor) and value.dtype != tf.string:
+    """A copy of a plain value that a checkpoint can hold, and that remembers its types."""
+    if isinstance(value, tf.Tensor):
         return "tensor", value.numpy()
     if isinstance(value, dict):
         return "dict", [[_encode(key), _encode(item)] for key, item in value.items()]
@@ -107,7 +119,7 @@ def _encode(value: Any) -> Any:
         return "deque", [*map(_encode, value)], value.maxlen
     if type(value) in _COLLECTIONS.values():
         return type(value).__name__, [*map(_encode, value)]
-    raise _NotPlainError
+    return copy.copy(value)
 
 
 def _decode(saved: Any, now: Any = None) -> Any:
@@ -134,7 +146,7 @@ def _mark(value: Any, depth: int) -> Any:
     if isinstance(value, _SCALARS):
         return repr(value)  # NaN is not equal to itself.
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return value.shape, zlib.crc32(np.ascontiguousarray(value).view(np.uint8))
+        return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
     if isinstance(value, dict):
         return [(repr(key), _mark(item, depth)) for key, item in value.items()]
     if isinstance(value, tuple(_COLLECTIONS.values())):
@@ -151,7 +163,7 @@ def _mark(value: Any, depth: int) -> Any:
 
 def _is_users_own(value: Any) -> bool:
     """Objects of libraries, such as loggers, change inside without being anyone's state."""
-    if isinstance(value, keras.Layer | keras.utils.PyDataset | keras.callbacks.Callback):
+    if isinstance(value, type | keras.Layer | keras.utils.PyDataset | keras.callbacks.Callback):
         return False
     module = type(value).__module__
     file = getattr(sys.modules.get(module), "__file__", None) or ""

@@ -27,7 +27,8 @@ from trainers.fitting.attributes import Attributes
 from trainers.fitting.steps import Logs
 from trainers.folder import RunFolder
 
-_TRAIN_BATCH = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_BATCH_BEGIN = ("on_batch_begin", "on_train_batch_begin")
+_TRAIN_BATCH = (*_BATCH_BEGIN, "on_batch_end", "on_train_batch_end")
 _TEST_BATCH = ("on_test_batch_begin", "on_test_batch_end")
 _TEST = ("on_test_begin", "on_test_end", *_TEST_BATCH)
 
@@ -69,7 +70,8 @@ class Callbacks:
 
     Attributes:
         want_train_batches: Some callback must be called around each training batch.
-        want_test_batches: The same for validation.
+        want_batch_begins: Some must be called before it, too.
+        want_test_batches: Some must be called around each batch of a validation.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Callbacks:
         self._bars = [x for x in self._all if type(x) is ProgbarLogger]
         self._others = [x for x in self._all if x not in self._bars]
         self.want_train_batches = any(_listens(x, _TRAIN_BATCH) for x in self._others)
+        self.want_batch_begins = any(_listens(x, _BATCH_BEGIN) for x in self._others)
         self.want_test_batches = any(_listens(x, _TEST_BATCH) for x in self._others)
         self._best_files = files.BestFiles(self._all, folder)
         self._attributes = {

@@ -48,7 +48,7 @@ class Call:
     def begin(self) -> None:
         """Leaves the last call's data as its training did, since this call may read it too."""
         while self._earlier_sources:
-            getattr(self._earlier_sources.pop(), "catch_up", bool)()
+            self._earlier_sources.pop().catch_up()
 
     def pause(self, model: keras.Model, initial_epoch: int) -> None:
         self._paused = model.optimizer, initial_epoch
@@ -56,7 +56,7 @@ class Call:
     def finish(self, step: int, logs: dict[str, Any] | None, sources: list) -> None:
         self.follows = derive_seed(self.follows, step, repr(sorted(numbers(logs or {}).items())))
         self.number, self.first_step = self.number + 1, step
-        self._paused, self._earlier_sources = None, sources
+        self._paused, self._earlier_sources = None, [x for x in sources if x.is_behind]
 
 
 def coming_call(model: keras.Model, logdir: str | os.PathLike[str] | None) -> Call:

@@ -45,7 +45,10 @@ class Curves:
 
     def _rates(self) -> dict[str, float]:
         rates = {tag: optimizer.learning_rate for tag, optimizer in self._optimizers.items()}
-        return {tag: float(tf.convert_to_tensor(rate)) for tag, rate in rates.items()}
+        return {
+            tag: float(rate.numpy() if hasattr(rate, "numpy") else rate)
+            for tag, rate in rates.items()
+        }
 
     @functools.cached_property
     def _optimizers(self) -> dict[str, keras.Optimizer]:

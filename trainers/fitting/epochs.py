@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from trainers.errors import TrainingError
 from trainers.fitting.data import Data
 from trainers.sources import Listener, open_source
@@ -21,7 +23,7 @@ class KerasEpochs:
         self, data: Data, listener: Listener, own_rows: Any = None, first: int = 0
     ) -> None:
         self._data = data
-        self._source = open_source(data.batches, data.seed, listener, own_rows)
+        self._source: Any = open_source(data.batches, data.seed, listener, own_rows)
         self.epoch, self.taken, self.between_epochs = first - 1, 0, True
 
     def __getattr__(self, name: str) -> Any:
@@ -35,6 +37,13 @@ class KerasEpochs:
     def room(self) -> int:
         """How many more batches this epoch may have."""
         return (self._data.steps or _MANY) - self.taken
+
+    def skip_orders(self, count: int) -> None:
+        """Has a dataset's shuffles start that many epochs on, past those of earlier calls."""
+        if isinstance(self._data.batches, tf.data.Dataset):
+            shuffles = self._source.epochs.shuffles
+            state = shuffles.state_dict()
+            shuffles.load_state_dict(state | {"starts": [2 * count] * len(state["starts"])})
 
     def peek(self) -> Any:
         self.prepare()

@@ -19,6 +19,7 @@ from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.plan import Plan
 from trainers.fitting.steps import Logs, Step
 from trainers.fitting.validation import Validation
+from trainers.graphs import components
 from trainers.progress import Progress
 from trainers.report import Report
 from trainers.schedule import Target, finished_epochs
@@ -94,7 +95,11 @@ class Fitter(Trainer):
     # Starting and saving.
 
     def _open_source(self, data: Any) -> Any:
-        return KerasEpochs(data, self._console, self._placement.own_rows, self._plan.initial_epoch)
+        source = KerasEpochs(
+            data, self._console, self._placement.own_rows, self._plan.initial_epoch
+        )
+        source.skip_orders(self._plan.call.first_step)
+        return source
 
     def _new_progress(self) -> Progress:
         return _Latest(self._plan.call.first_step)
@@ -158,11 +163,13 @@ class Fitter(Trainer):
 
     def _add_outside_variables(self, graph: tf.Graph) -> None:
         """Saves what the step uses beside the model, such as a weight in a loss function."""
-        found = Inventory(self._state)
-        own = {id(self.step_tensor), id(self.writer.step_tensor), id(self._randomness.variable)}
-        self.state["outside"].extend(
-            v for v in graph.variables if id(v) not in own and found.key_of(v) is None
-        )
+        own = [self.step_tensor, self.writer.step_tensor, self._randomness.variable]
+        saved = [*own, *Inventory(self._state).variables.values()]
+        known = {id(copy.handle) for variable in saved for copy in components(variable)}
+        owners = {id(copy.handle): copy for v in graph.variables for copy in components(v)}
+        # In the order of their first use, since that of `graph.variables` is random.
+        handles = [id(outer) for outer, _ in graph.captures if id(outer) not in known]
+        self.state["outside"].extend(owners[handle] for handle in handles if handle in owners)
 
     def _save_if_due(self, *, forced: bool) -> None:
         try:
@@ -175,6 +182,9 @@ class Fitter(Trainer):
 
     def _run_steps(self, target: Target) -> None:
         model, source, callbacks = self._model, self._source, self.callbacks
+        if source.is_behind:
+            with self._signals.abandoning():
+                source.catch_up()
         if source.between_epochs or not source.taken:
             if callbacks.append_to_files and self._checkpointer.saved_step is None:
                 self._save_if_due(forced=True)  # A restart must know where this run's rows start.
@@ -183,7 +193,7 @@ class Fitter(Trainer):
         # Like Keras, it looks at `stop_training` after each group of batches.
         by_group = callbacks.want_train_batches or model.stop_training
         group = model.steps_per_execution if by_group else source.room + source.taken
-        if by_group and source.taken % group == 0:
+        if callbacks.want_batch_begins and source.taken % group == 0:
             self._call("on_train_batch_begin", source.taken, {})
 
         before = self._progress.step

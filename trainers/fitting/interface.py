@@ -168,6 +168,13 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"model is a {kind}; give a Keras 3 model first: fit(model, x, y, ...).")
     if not model.compiled:
         raise ValueError("The model is not compiled; call model.compile(...) before fit.")
+    for name in ("fit", "evaluate", "make_train_function", "make_test_function"):
+        if getattr(type(model), name) is not getattr(keras.Model, name):
+            warnings.warn(
+                f"{type(model).__name__} has its own {name}, which fit does not call. Whatever "
+                "that adds, such as preprocessing, must be in the data or in the model's steps.",
+                stacklevel=3,
+            )
     strategy = keras_internals.strategy_of(model)
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
         raise ValueError("Keras's own step cannot run under parameter servers; use a Trainer.")

@@ -164,7 +164,8 @@ class Noise(callbacks.Callback):
 
     def __init__(self, scale, strength):
         super().__init__()
-        self.scale, self.strength = scale, strength
+        self.settings, self.strength = types.SimpleNamespace(scale=scale), strength
+        self.seen = types.SimpleNamespace(batches=0)
         self.log = logging.getLogger("noise")
         self.rng = np.random.default_rng(0)
         self.recent = collections.deque(maxlen=4)
@@ -180,16 +181,17 @@ class Noise(callbacks.Callback):
         self.strength.assign(0.1 * epoch)
 
     def on_train_batch_end(self, batch, logs=None):
+        self.seen.batches += 1
         self.log.debug("batch %d", batch)
         self.recent.append(logs["loss"])
         self.by_epoch[self.epoch].append((batch, tf.constant(1.0)))
         self.total += self.rng.normal(size=3) + np.random.normal() + self.first_bias
-        self.model.weights[1].assign_add(self.scale * self.total * np.mean(self.recent))
+        self.model.weights[1].assign_add(self.settings.scale * self.total * np.mean(self.recent))
 
 
 class Doubling(callbacks.Callback):
     def on_train_begin(self, logs=None):
-        self.inner = types.SimpleNamespace(value=1.0)
+        self.inner = types.SimpleNamespace(value=1.0, unsavable=object())
 
     def on_epoch_end(self, epoch, logs=None):
         self.inner.value *= 2
@@ -198,7 +200,7 @@ class Doubling(callbacks.Callback):
 
 class SavedDoubling(Doubling):
     def state_dict(self):
-        return vars(self.inner)
+        return {"value": self.inner.value}
 
     def load_state_dict(self, state):
         self.inner.value = state["value"]
@@ -219,9 +221,12 @@ def test_a_users_callback_is_saved_by_its_state_dict_or_its_attributes(tmp_path)
         train("broken", CrashAt("on_train_batch_end", 10))
     history, noise = train("broken")
     assert_same(history, expected)
+    assert noise.seen.batches == 18
     assert history.history["doubled"] == [2, 4, 8]
     assert [len(found) for found in noise.by_epoch.values()] == [6, 6, 6]
-    assert train("broken", scale=0.5)[1].scale == 0.5  # A setting is the program's to change.
+    assert (
+        train("broken", scale=0.5)[1].settings.scale == 0.5
+    )  # A setting is the program's to change.
 
 
 def test_a_callback_whose_state_cannot_be_saved_is_named(tmp_path):

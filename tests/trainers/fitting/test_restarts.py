@@ -191,7 +191,7 @@ def test_a_phase_waits_for_the_one_whose_time_ran_out(tmp_path, capsys):
     assert not model.optimizer.built
 
 
-@pytest.mark.parametrize("kind", ["arrays", slow("py_dataset")])
+@pytest.mark.parametrize("kind", ["arrays", "dataset", slow("py_dataset")])
 def test_each_epoch_of_each_call_has_its_own_order(kind):
     class Hashing(keras.Model):
         def train_step(self, data):
@@ -202,7 +202,8 @@ def test_each_epoch_of_each_call_has_its_own_order(kind):
     model.order = model.add_weight(shape=(), initializer="zeros")
     model.compile()
     reset = [keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: model.order.assign(0))]
-    data = ARRAYS if kind == "arrays" else {"x": Sequence()}
+    data = DATA[kind]() if kind == "dataset" else ARRAYS if kind == "arrays" else {"x": Sequence()}
+    data = data | {"validation_data": None, "validation_steps": None}
     calls = [our_fit(model, **data, epochs=3, shuffle=True, callbacks=reset) for _ in range(2)]
     assert len({order for call in calls for order in call.history["order"]}) == 6
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,6 +75,13 @@ def build(model: keras.Model, batch: Any) -> None:
     """Makes the variables of a model, its metrics and its optimizer, without running it."""
     with model.distribute_strategy.scope():
         model._symbolic_build(data_batch=batch)
+
+
+def traces_first_size(model: keras.Model) -> bool:
+    """Whether Keras would take each batch out in Python, and so see the first one's size."""
+    inner = [code for code in model._make_function.__code__.co_consts if inspect.iscode(code)]
+    in_python = any(x.co_name == "function" and "get_next_as_optional" in x.co_names for x in inner)
+    return in_python and model.steps_per_execution == 1
 
 
 @contextlib.contextmanager

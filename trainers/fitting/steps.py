@@ -61,7 +61,7 @@ class Step:
             self._first_rows.assign(tf.where(mean.count.value > 0, self._first_rows, rows))
             return tf.where(rows == self._first_rows, rows, 1)[0]
 
-        if self._model.steps_per_execution > 1 or tf.distribute.has_strategy():
+        if tf.distribute.has_strategy() or not keras_internals.traces_first_size(self._model):
             return contextlib.nullcontext()
         return keras_internals.weighing_output_losses(self._model, weigh)
 

@@ -67,7 +67,8 @@ class CheckpointManager:
     ) -> None:
         if not isinstance(keep, Keep):
             raise TypeError(f"keep={keep!r}: give a Keep, such as Keep(last=3).")
-        self._readiness = Readiness(state)  # refuses now what could not be saved later
+        found = Inventory(state)
+        self._readiness = Readiness(found)  # refuses now what could not be saved later
         self._state = state
         self._store = open_store(directory)
         self._ranking = {"metric": keep.metric, "mode": keep.mode} if keep.metric else None
@@ -83,7 +84,7 @@ class CheckpointManager:
                 self._saver = Saver(self._store, keep)
             self._unlock = weakref.finalize(self, _unlock, self._saver, os.getpid())
             _savers[self._store.address] = self
-            self._writers(Inventory(state))
+            self._writers(found)
 
     @property
     def steps(self) -> list[int]:
@@ -191,8 +192,7 @@ class CheckpointManager:
         )
         if found is None:
             if owns:
-                self._reset_writers(selection)
-                self._readiness.renew()
+                self._start_afresh(selection)
             return None
         if not found.is_ours:
             raise CheckpointError(f"{found.where} is not Stepkeeper's; load it with warm_start.")
@@ -209,9 +209,9 @@ class CheckpointManager:
             where=found.where,
         )
         tensors = found.read(selection.among(found.specs, found.manifest.aliases))
-        restoration.apply(tensors)
         if owns:
-            self._readiness.renew()
+            self._readiness.renew(restoration.live)
+        restoration.apply(tensors)
         self._pass_over(damage, found)
         if rollback:
             self.rollback(chosen)
@@ -304,9 +304,10 @@ class CheckpointManager:
                 writer.upload_while(self._store.is_owner)
         return writers
 
-    def _reset_writers(self, selection: keys.Selection) -> None:
+    def _start_afresh(self, selection: keys.Selection) -> None:
         """Has each writer hide what an attempt that never saved has written."""
         found = Inventory(self._state)
+        self._readiness.renew(found)
         for key in selection.among(sorted(found.writers), found.aliases):
             found.objects[key].load_state_dict({})
 

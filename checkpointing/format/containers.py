@@ -8,9 +8,10 @@ defined. Nothing is imported, and no constructor of the user's is run.
 import collections
 import dataclasses
 import enum
+import functools
 import pathlib
 import types
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 Form = dict[str, Any]  # JSON: the "kind" of a container, and what else rebuilds it
@@ -107,6 +108,15 @@ class Joiner:
             case "path":
                 return pathlib.Path(*contents)
         return _BY_ITEMS[kind](contents)
+
+    def join_all(self, form: Form, rows: Iterable[Any]) -> list[Any]:
+        """Like `join` for each row, but it looks their class up only once."""
+        if form["kind"] == "namedtuple":
+            return list(map(functools.partial(tuple.__new__, self._class(form, None, tuple)), rows))
+        if form["kind"] == "dataclass" and not self._plain:
+            cls = self._class(form, None, object)
+            return [_set_fields(object.__new__(cls), row) for row in rows]
+        return [self.join(form, row) for row in rows]
 
     def refill(self, form: Form, contents: Any, like: Any) -> bool:
         """Puts `contents` into `like` itself, if that is a container of this form and mutable."""

@@ -151,12 +151,12 @@ class Decoder:
                 return list(self.array(array))
             case {"$stack": tags}:
                 rows = self.array(tags)
-                if "library" not in tags:
-                    return [rows[index, ...].copy() for index in range(len(rows))]
+                if "library" not in tags and rows.ndim > 1:
+                    return list(map(np.ndarray.copy, rows))
                 return [self._tensor(rows[index, ...], tags, None) for index in range(len(rows))]
             case {"$rows": columns, "names": names, **form}:
-                found: Any = map(list, zip(*map(self._columns, columns), strict=True))
+                found: Any = zip(*map(self._columns, columns), strict=True)
                 if names := self.decode(names):
-                    found = (dict(zip(names, row, strict=True)) for row in found)
-                return [self._joiner.join(form, row) for row in found]
+                    found = (dict(zip(names, row, strict=False)) for row in found)
+                return self._joiner.join_all(form, found if names else map(list, found))
         return [self.decode(item) for item in document]

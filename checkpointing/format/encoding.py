@@ -6,6 +6,7 @@ What JSON lacks becomes an object whose first key starts with `$`.
 import base64
 import enum
 import math
+import operator
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -48,7 +49,7 @@ class Encoder:
     """Copies the state of one object.
 
     Args:
-        arrays: Receives the copies of its arrays, by key.
+        arrays: Receives the copies of its arrays, by key. With None, the state is only checked.
         in_place: The value is the object itself, so it must come back with all its types.
         parts: The ids of values that are saved under keys of their own.
 
@@ -58,12 +59,13 @@ class Encoder:
 
     def __init__(
         self,
-        arrays: dict[str, np.ndarray],
+        arrays: dict[str, np.ndarray] | None,
         libraries: Sequence[Library] = (),
         in_place: bool = False,
         parts: Container[int] = (),
     ) -> None:
-        self._arrays, self._libraries = arrays, libraries
+        self._copies, self._arrays = arrays is not None, {} if arrays is None else arrays
+        self._libraries = libraries
         self._in_place, self._parts = in_place, parts
         self._open: set[int] = set()
         self.anchors: list[str] = []
@@ -83,7 +85,7 @@ class Encoder:
         if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
             if isinstance(value, np.ma.MaskedArray):
                 raise self._unsavable(key, "holds a masked array")
-            encoded = self._array(np.array(value, order="C"), key)
+            encoded = self._array(np.array(value, order="C", copy=self._copies or None), key)
             return {"$scalar": encoded} if isinstance(value, np.generic) else encoded
         if not isinstance(value, enum.Enum):
             if isinstance(value, int | str):
@@ -143,13 +145,13 @@ class Encoder:
         """Sorts the items into groups of alike ones, and stores each group in bulk."""
         samples = dict(zip(map(type, items), items, strict=True))
         signers = {cls: self._signer(sample) for cls, sample in samples.items()}
+        if len(signers) == 1 and len(set(map(*signers.values(), items))) == 1:
+            return {"$groups": [self._group(list(items), f"{key}/0")]}
         numbers: dict[Hashable, int] = {}
         order = [
             numbers.setdefault((cls := type(item), signers[cls](item)), len(numbers))
             for item in items
         ]
-        if len(numbers) == 1:
-            return {"$groups": [self._group(list(items), f"{key}/0")]}
         groups: list[list[Any]] = [[] for _ in numbers]
         for number, item in zip(order, items, strict=True):
             groups[number].append(item)
@@ -161,7 +163,7 @@ class Encoder:
     def _signer(self, sample: Any) -> Callable[[Any], Hashable]:
         """A function that gives equal results for those items of this type that are alike."""
         if isinstance(sample, np.ndarray | np.generic):
-            return lambda array: (array.dtype, array.shape)
+            return operator.attrgetter("dtype", "shape")
         if library := self._library(sample):
             return library.signature
         if isinstance(sample, list | tuple):
@@ -188,18 +190,21 @@ class Encoder:
             has_fields = form["kind"] in ("dataclass", "namespace", "dict")
             is_row = has_fields or form["kind"] in ("list", "tuple", "namedtuple")
             if is_row and 0 < len(contents) <= _WIDE:
-                rows = items
-                if has_fields:
-                    rows = [found[1].values() for found in map(containers.split, items) if found]
-                columns = enumerate(zip(*rows, strict=True))
+                names = list(contents) if has_fields else range(len(contents))
+                getter: Any = (
+                    operator.attrgetter if containers.is_record(first) else operator.itemgetter
+                )
+                columns = enumerate(list(map(getter(name), items)) for name in names)
                 return {
                     "$rows": [self._columns(column, f"{key}/{n}") for n, column in columns],
-                    "names": self._value(list(contents), f"{key}/names") if has_fields else None,
+                    "names": self._value(names, f"{key}/names") if has_fields else None,
                     **form,
                 }
         return [self._value(item, f"{key}/{index}") for index, item in enumerate(items)]
 
     def _tensors(self, library: Library, tensors: list[Any], key: str, stacked: bool) -> Any:
+        if not self._copies:
+            return None
         try:
             array, tags = library.stack(tensors)
         except (TypeError, RuntimeError) as error:

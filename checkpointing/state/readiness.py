@@ -7,7 +7,7 @@ from typing import Any
 from checkpointing.errors import CheckpointError
 from checkpointing.format import keys
 from checkpointing.state.frameworks import adapter
-from checkpointing.state.inventory import Inventory, State, is_array
+from checkpointing.state.inventory import Inventory
 from checkpointing.state.python import Entry
 from checkpointing.state.snapshot import HostSnapshot, capture
 
@@ -15,17 +15,18 @@ from checkpointing.state.snapshot import HostSnapshot, capture
 class Readiness:
     """Knows what the state held when it was last ready to be restored into.
 
-    That is when its manager was made, and after each call of `restore`. Making one raises
+    That is when its manager was made, and at each call of `restore`. Making one raises
     CheckpointError if the state cannot be saved.
     """
 
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._anchors = self._find_anchors()
+    def __init__(self, found: Inventory) -> None:
+        self._anchors: set[str] = set()
         self._arrays: list[weakref.ref[Any]] | None = []
+        self.renew(found)
 
-    def renew(self) -> None:
-        self._anchors |= self._find_anchors()
+    def renew(self, found: Inventory) -> None:
+        for key in found.objects:
+            capture(found, key, None, self._anchors)
 
     def check(self, snapshot: HostSnapshot) -> None:
         if late := sorted(snapshot.anchors - self._anchors):
@@ -36,15 +37,6 @@ class Readiness:
                 "of a dataclass or SimpleNamespace, and list that."
             )
         self._check_pytrees(snapshot.inventory)
-
-    def _find_anchors(self) -> set[str]:
-        found, anchors = Inventory(self._state), set[str]()
-        for key in found.objects:
-            if is_array(found.parts[key]):  # it may be large, and a copy would tell nothing
-                anchors.add(key)
-            else:
-                capture(found, key, {}, anchors)
-        return anchors
 
     def _check_pytrees(self, found: Inventory) -> None:
         """A loop that rebinds its own name for a pytree leaves the first one in the state."""

@@ -21,6 +21,9 @@ class Restoration:
     """A checkpoint that was found to fit `state`.
 
     Making one raises MismatchError, and changes no value. `apply` does that.
+
+    Attributes:
+        live: What the state holds.
     """
 
     def __init__(
@@ -35,28 +38,28 @@ class Restoration:
     ) -> None:
         self._manifest, self._specs, self._where = manifest, specs, where
         self._selection, self._with_writers = selection, with_writers
-        self._live = Inventory(state)
+        self.live = Inventory(state)
         if unbuilt := self._buildable_optimizers():
             self._check(ignore=list(unbuilt))
             for key, variables in unbuilt.items():
-                adapter("keras").build_optimizer(self._live.parts[key], variables)
-            self._live = Inventory(state)
+                adapter("keras").build_optimizer(self.live.parts[key], variables)
+            self.live = Inventory(state)
         self._check(ignore=[])
 
     def apply(self, tensors: Mapping[str, np.ndarray]) -> None:
         documents = {key: self._manifest.objects[saved] for key, saved in self._objects().items()}
-        put(self._live, self._variables(), documents, tensors)
+        put(self.live, self._variables(), documents, tensors)
 
     def _pair(self, live: Iterable[str]) -> dict[str, str]:
         """For each selected live key, the key under which the checkpoint would have it."""
-        chosen = self._selection.among(live, self._live.aliases)
+        chosen = self._selection.among(live, self.live.aliases)
         return {key: keys.resolve(key, self._manifest.aliases) for key in chosen}
 
     def _variables(self) -> dict[str, str]:
-        return self._pair(self._live.variables)
+        return self._pair(self.live.variables)
 
     def _objects(self) -> dict[str, str]:
-        live = self._live
+        live = self.live
         paired = self._pair(k for k in live.objects if self._with_writers or k not in live.writers)
         return {
             key: saved
@@ -67,7 +70,7 @@ class Restoration:
 
     def _buildable_optimizers(self) -> dict[str, list[Any]]:
         """Optimizers that were built when saved and are not now, with the variables they had."""
-        found, live = {}, self._live
+        found, live = {}, self.live
         optimizers = (key for key, role in live.roles.items() if role == "optimizer")
         for key, saved in self._pair(k for k in optimizers if k not in live.objects).items():
             if not live.parts[key].built:
@@ -78,7 +81,7 @@ class Restoration:
         return found
 
     def _check(self, ignore: list[str]) -> None:
-        manifest, live, selection = self._manifest, self._live, self._selection
+        manifest, live, selection = self._manifest, self.live, self._selection
         variables, objects = self._variables(), self._objects()
         saved_objects = [
             k for k in manifest.objects if self._with_writers or k not in manifest.logs

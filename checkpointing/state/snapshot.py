@@ -101,7 +101,10 @@ class HostSnapshot(Snapshot):
 
 
 def capture(
-    found: Inventory, key: str, arrays: dict[str, np.ndarray], anchors: set[str] | None = None
+    found: Inventory,
+    key: str,
+    arrays: dict[str, np.ndarray] | None,
+    anchors: set[str] | None = None,
 ) -> Any:
     """Returns the state of one object as JSON, and puts copies of its arrays into `arrays`."""
     item = found.objects[key]

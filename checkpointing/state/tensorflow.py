@@ -122,14 +122,16 @@ def leaves(value: Any) -> None:
     """TensorFlow's containers pass for Python's."""
 
 
-def _to_tensor(value: Any, dtype: tf.DType) -> tf.Tensor:
+def _to_tensor(value: Any, dtype: tf.DType) -> Any:
+    """`value` in the form in which an op takes it at the least cost."""
     if not isinstance(value, np.ndarray):
         return value
-    is_plain = value.dtype.isbuiltin == 1 and value.dtype.kind in "fiu" and value.flags.carray
-    if is_plain and value.nbytes >= _BORROWED_BYTES and value.ctypes.data % 64 == 0:
+    if value.dtype.isbuiltin != 1 or value.dtype.kind not in "fiu":
+        return tf.constant(value, dtype)
+    if value.nbytes >= _BORROWED_BYTES and value.flags.carray and value.ctypes.data % 64 == 0:
         # TensorFlow copies memory that is not its own before it first writes to it.
         return tf.experimental.dlpack.from_dlpack(value.__dlpack__())
-    return tf.convert_to_tensor(value, dtype)
+    return value
 
 
 def _is_summed(variable: tf.Variable) -> bool:

@@ -73,7 +73,7 @@ class RemoteStore(Store):
         try:
             self._make_folder("")
             with contextlib.suppress(FileNotFoundError):
-                self.read(OWNER)  # unlike a look at its version, this says why access is denied
+                self._retry(self._fs.ls, self._root)  # unlike a HEAD, it says why access is denied
             if not self._swap(OWNER, claim.token, self._version(OWNER)):
                 claim.check()
             listing = self._list()

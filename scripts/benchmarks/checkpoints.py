@@ -1,6 +1,6 @@
 """Times saving and restoring beside tf.train.CheckpointManager, Orbax and a plain write.
 
-    scripts/benchmark checkpoints [--repeats 5] [--folder DIR] [--s3]
+    scripts/benchmark checkpoints [--repeats 5] [--folder DIR] [--s3 | --no-peers]
 
 The contenders take turns within each repeat, after one round of warm-up; times are medians.
 Memory is the rise in resident size during the first save and the update that follows it.
@@ -9,17 +9,18 @@ and syncs it. Stock TensorFlow never syncs, so its time until durable includes a
 """
 
 import argparse
+import collections
 import ctypes
 import os
 import statistics
 import tempfile
 import threading
 import time
+import types
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-import orbax.checkpoint as ocp
 import psutil
 import tensorflow as tf
 
@@ -66,18 +67,20 @@ class Orbax:
     name = "Orbax"
 
     def __init__(self, folder, variables):
-        self.variables = variables
+        import orbax.checkpoint as ocp
+
+        self.variables, self.args = variables, ocp.args
         self.manager = ocp.CheckpointManager(folder)
         self.wait, self.close = self.manager.wait_until_finished, self.manager.close
 
     def save(self, step):
         arrays = [variable.numpy() for variable in self.variables]
-        self.manager.save(step, args=ocp.args.StandardSave(arrays))
+        self.manager.save(step, args=self.args.StandardSave(arrays))
 
     def restore(self):
         target = [np.empty(variable.shape, np.float32) for variable in self.variables]
         arrays = self.manager.restore(
-            self.manager.latest_step(), args=ocp.args.StandardRestore(target)
+            self.manager.latest_step(), args=self.args.StandardRestore(target)
         )
         for variable, array in zip(self.variables, arrays, strict=True):
             variable.assign(array)
@@ -197,8 +200,7 @@ def rows(workload, figures, state_bytes):
         found = figures[name]
         left_out = ("ours",) if name in ("durable", "memory") else ("ours", "plain write")
         peers = ", ".join(f"{who} {show(x)}" for who, x in found.items() if who not in left_out)
-        cells = [f"{label}, {workload}", show(found["ours"]), peers, ratio, target]
-        return f"| {' | '.join(cells)} | {'yes' if met else 'no'} |"
+        return line(f"{label}, {workload}", show(found["ours"]), peers, ratio, target, met)
 
     def against(name, peer):
         return figures[name]["ours"] / figures[name][peer]
@@ -220,6 +222,64 @@ def rows(workload, figures, state_bytes):
         ratio <= 1.1,
         show=lambda x: f"{x / 2**20:,.0f} MiB",
     )
+
+
+def measure_frozen(folder):
+    """Rows for 256 MiB that stay as they are and 4 MiB that change, with ten checkpoints kept."""
+    generator = np.random.default_rng(0)
+    frozen = [tf.Variable(generator.random(1 << 20, np.float32)) for _ in range(64)]
+    tuned = [tf.Variable(generator.random(1 << 14, np.float32)) for _ in range(64)]
+    state, nbytes = {"layers": list(zip(frozen, tuned, strict=True))}, 260 << 20
+    times = defaultdict(list)
+    with (
+        CheckpointManager(f"{folder}/shared", state, Keep(last=10)) as manager,
+        CheckpointManager(f"{folder}/full", state, Keep(last=None)) as other,
+    ):
+        for name, saver, changing in (("shared", manager, tuned), ("full", other, frozen + tuned)):
+            for step in range(10 if name == "shared" else 5):
+                for variable in changing:
+                    variable.assign_add(tf.ones_like(variable))
+                settle(folder, nbytes)
+                times[name].append(seconds(saver.save, step) + seconds(saver.wait))
+    files = {path.stat().st_ino: path.stat().st_size for path in Path(folder).glob("shared/*/*")}
+    shared, full = statistics.median(times["shared"][2:]), statistics.median(times["full"])
+    workload, disk = "256 MiB frozen and 4 MiB changing", sum(files.values())
+    yield line(
+        f"until durable, {workload}",
+        f"{shared * 1000:,.1f} ms",
+        f"a full save {full * 1000:,.1f} ms",
+        f"{full / shared:.1f}x sooner",
+        "4x",
+        full / shared >= 4,
+    )
+    ratio = disk / nbytes
+    label = f"ten checkpoints on disk, {workload}"
+    yield line(label, f"{disk >> 20} MiB", "", f"{ratio:.2f}x the state", "3x", ratio <= 3)
+
+
+Transition = collections.namedtuple("Transition", "observation action reward following done")
+
+
+def measure_replay(folder):
+    """Rows for the two usual forms of a replay buffer."""
+    generator = np.random.default_rng(0)
+    replay = collections.deque(maxlen=100_000)
+    for n, (first, second) in enumerate(generator.random((replay.maxlen, 2, 8), np.float32)):
+        replay.append(Transition(first.copy(), n % 4, n / 7, second.copy(), n % 200 == 0))
+    with CheckpointManager(f"{folder}/deque", {"replay": replay}) as manager:
+        times = [seconds(manager.save, step) + seconds(manager.wait) for step in range(5)]
+    took, label = statistics.median(times), "until durable, a deque of 100,000 transitions"
+    yield line(label, f"{took * 1000:,.1f} ms", "", "", "1 s", took < 1)
+
+    buffer = types.SimpleNamespace(rows=np.ones(1 << 28, np.float32), filled=0)
+    with CheckpointManager(f"{folder}/buffer", {"buffer": buffer}) as manager:
+        extra = peak_extra_bytes(lambda: (manager.save(0), manager.wait()))
+    ratio, label = extra / buffer.rows.nbytes, "peak extra memory, a NumPy buffer of 1 GiB"
+    yield line(label, f"{extra >> 20:,} MiB", "", f"{ratio:.2f}x the state", "1.1x", ratio <= 1.1)
+
+
+def line(label, ours, peers, ratio, target, met):
+    return f"| {' | '.join([label, ours, peers, ratio, target, 'yes' if met else 'no'])} |"
 
 
 def compare_stores(folder, repeats):
@@ -245,12 +305,15 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     parser.add_argument("--s3", action="store_true", help="compare S3 with a local folder instead")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="only frozen weights and replay buffers"
+    )
     options = parser.parse_args()
     if options.s3:
         return compare_stores(options.folder, options.repeats)
 
     print("| Measure | Ours | Peers | Ratio | Target | Met |\n|---|---|---|---|---|---|")
-    for workload, (count, size) in WORKLOADS.items():
+    for workload, (count, size) in () if options.no_peers else WORKLOADS.items():
         with tempfile.TemporaryDirectory(dir=options.folder) as root:
             makers = [
                 lambda variables, kind=kind, root=root: kind(f"{root}/{kind.__name__}", variables)
@@ -258,6 +321,9 @@ def main():
             ]
             figures = measure(root, count, size, makers, options.repeats)
         print(*rows(workload, figures, count * size * 4), sep="\n", flush=True)
+    for measure_one in (measure_frozen, measure_replay):
+        with tempfile.TemporaryDirectory(dir=options.folder) as root:
+            print(*measure_one(root), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

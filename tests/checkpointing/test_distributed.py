@@ -1,6 +1,7 @@
 """Variables of tf.distribute strategies. Each test has a process of its own, for its devices."""
 
 import os
+import weakref
 
 import keras
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from checkpointing import Snapshot
+from checkpointing import CheckpointManager, Snapshot
+from checkpointing.state import tensorflow
 from checkpointing.state.tensorflow import components
 from tests.checkpointing.helpers import find_variables, in_child, load, save
 from tests.support.jobs import run_isolated
@@ -99,6 +101,31 @@ def check_mirrored(folder):
 
 def test_mirrored_state_resumes_exactly_and_moves_to_other_replica_counts(tmp_path):
     in_child(check_mirrored, tmp_path)
+
+
+def check_other_device(folder):
+    split_cpu(2)
+    with tf.device("CPU:1"):
+        weights = [tf.Variable([1.0, 2.0]) for _ in range(3)]
+    weights[0].sparse_read([0])  # from now on, each read of it is a copy on its device
+    read, tensors, most = tensorflow.read, [], []
+
+    def watched(variable):
+        most.append(sum(tensor() is not None for tensor in tensors))
+        tensors.extend(map(weakref.ref, values := read(variable)))
+        return values
+
+    tensorflow.read = watched
+    with CheckpointManager(folder, {"w": weights}) as manager:
+        manager.save(1)
+        assert (most, [tensor() for tensor in tensors]) == ([0] * 3, [None] * 3)
+        weights[0].assign([0, 0])
+        manager.restore()
+    assert (weights[0].numpy().tolist(), weights[0].value().device[-5:]) == ([1, 2], "CPU:1")
+
+
+def test_a_save_holds_one_tensor_of_another_device_at_a_time_and_none_afterwards(tmp_path):
+    in_child(check_other_device, tmp_path)
 
 
 def check_parameter_server(folder):

@@ -69,7 +69,7 @@ def test_pytorch_tensors_keep_their_types_wherever_they_lie(tmp_path, torch):
     assert repr(state["box"].contents["all"]) == repr(tensors)
     assert repr(state["replay"][1099]) == repr(replay[1099])
     with pytest.raises(CheckpointError, match="only dense tensors"):
-        CheckpointManager(tmp_path, {"box": Box(a=torch.eye(2).to_sparse())})
+        save(tmp_path, {"box": Box(a=torch.eye(2).to_sparse())}, step=1)
 
 
 def test_a_pytorch_module_that_does_not_fit_stays_as_it_was(tmp_path, torch):

@@ -299,3 +299,19 @@ def test_snapshot_leaves_skipped_parts_alone():
     state = {"seeds": seeds, "noise": noise, "box": Box(), "w": tf.Variable(1)}
     snapshot = Snapshot(state, skip=[seeds.state.value, noise, state["box"]])
     assert (list(snapshot.tensors()), snapshot.documents) == (["w"], {})
+
+
+def test_training_on_restored_memory_never_changes_the_opened_checkpoint(tmp_path):
+    size = 1 << 18  # large enough to be handed to TensorFlow without a copy
+    save(tmp_path, {"w": tf.Variable(tf.ones(size))})
+    weight = tf.Variable(tf.zeros(size))
+    manager = CheckpointManager(tmp_path, {"w": weight}, read_only=True)
+    checkpoint = manager.open()
+    for update in (
+        lambda: weight.assign_add(weight),
+        tf.function(lambda: weight.assign_add(weight), jit_compile=True),
+        lambda: weight.scatter_add(tf.IndexedSlices([1.0], [0])),
+    ):
+        manager.restore(checkpoint)
+        update()
+        assert (weight[0], checkpoint.read(["w"])["w"][0]) == (2, 1)

@@ -119,9 +119,27 @@ def test_average_means_the_weights_and_takes_the_rest_from_the_last(run, command
     assert (state["count"], state["optimizer"].momentums[1][0]) == (60, 60)
 
 
+def test_an_average_takes_the_settings_of_its_run_along(run, command):
+    (run / "config.json").write_text("{}")
+    command("average", run / "checkpoints", "--output", run / "mean")
+    assert (run / "mean/config.json").read_text() == "{}"
+
+
+def test_export_writes_the_chosen_weights(run, command):
+    status, lines = command(
+        "export", run, "--output", run / "w.npz", "--step", "best", "--only", "layer"
+    )
+    assert (status, lines[0].endswith(f"wrote 2 tensors to {run}/w.npz.")) == (0, True)
+    assert np.load(run / "w.npz")["layer/bias"].tolist() == [20, 1]
+    assert "layer/kernel float32 (3, 2)" in command("show", run / "w.npz")[1]
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [
+        (["export", ".", "--output", "w.pt"], "ends in .safetensors or .npz"),
+        (["export", ".", "--output", "w.npz", "--only", "optimizer"], "no weights under"),
+        (["export", ".", "--output", "w.npz", "--ema"], "no moving average"),
         (["list", "nowhere"], "no checkpoint in nowhere"),
         (["verify", "no/where"], "no checkpoint in no/where"),
         (["show", "checkpoints/checkpoint"], "is a file"),

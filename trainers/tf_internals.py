@@ -182,3 +182,9 @@ def read_only_inputs(op: tf.Operation) -> list[int] | None:
 def cluster_spec(strategy: tf.distribute.ParameterServerStrategy) -> tf.train.ClusterSpec:
     """This strategy's public `cluster_resolver` is always None."""
     return strategy._cluster_resolver.cluster_spec()
+
+
+def call_unchecked(function: Any, arguments: Any) -> Any:
+    """Calls a concrete function on tensors that fit it. Checking them can outlast the call."""
+    tensors = tf.nest.flatten(arguments, expand_composites=True)
+    return function._call_flat(tensors, function.captured_inputs)

@@ -107,7 +107,8 @@ def arrays(folder: Path, repeats: int) -> Iterator[Row]:
             "fit xla": problem.fit(x, y, steps=100, xla=True),
         }
         times = race(contenders, repeats, ROWS / BATCH / 1e6)
-        default = race({"fit": problem.fit(x, y)}, 1, ROWS / BATCH / 1e6)["fit"]
+        part = ROWS // 5  # It is slow.
+        default = race({"fit": problem.fit(x[:part], y[:part])}, 1, part / BATCH / 1e6)["fit"]
         fastest, start = min(times["fit"], times["fit xla"]), f"{name} step, shuffled `Arrays`"
         yield f"{start}, XLA, against `fit`'s fastest setting", times["xla"], fastest, "µs", 3
         yield f"{start}, XLA, against `fit`'s default", times["xla"], default, "µs", 4

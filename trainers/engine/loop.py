@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from trainers.results import as_tensors, result_keys
 from trainers.sources import Cursor, Source
+from trainers.tf_internals import call_unchecked
 
 Block = tuple[int, dict[str, list[float]]]
 """A number of consecutive steps, and each key's value at each of them."""
@@ -34,10 +36,9 @@ class Loop:
         count = min(count, cursor.limit or count, _XLA_STEPS if xla else count)
         found = next((entry for entry in self._traced if entry[0] == cursor.spec), None)
         _, loop, keys = entry = found or self._trace(cursor, source.batch_spec(), xla)
+        span = tf.constant(np.array([first, count], np.int64))
         try:
-            done, more, value, results = loop(
-                cursor.value, tf.constant([first, count], tf.int64), *cursor.tables
-            )
+            done, more, value, results = call_unchecked(loop, (cursor.value, span, cursor.tables))
         except tf.errors.InvalidArgumentError as error:
             if found or not xla or "compile-time constant" not in error.message:
                 raise
@@ -46,7 +47,7 @@ class Loop:
             return self.run(source, cursor, first, count)
         if not found:
             self._traced.append(entry)
-        source.advance(done := int(done), value, bool(more))
+        source.advance(done := int(done.numpy()), value, bool(more.numpy()))
         return done, dict(zip(keys, results.numpy()[:done].T.tolist(), strict=True))
 
     def _trace(self, cursor: Cursor, batch_spec: Any, xla: bool) -> tuple[Any, Callable, list[str]]:

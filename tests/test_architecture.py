@@ -33,7 +33,7 @@ def sources():
 
 
 ABOVE_THE_TRAINER = "models|datasets|cli|benchmark|fitting|runs"
-ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|evaluator|hooks"
+ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|changes|observers|evaluator|hooks"
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,9 @@ ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|evaluator|hooks"
         ("trainers/[!_]*.py", rf"trainers\.({ABOVE_THE_TRAINER})"),
         ("trainers/sources/*.py", rf"trainers\.({ABOVE_ITS_PARTS}|engine|checks)"),
         ("trainers/engine/*.py", rf"summaries|trainers\.({ABOVE_ITS_PARTS}|checks|folder|console)"),
+        ("trainers/changes/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|resume|observers)"),
+        ("trainers/resume/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|observers)"),
+        ("trainers/runs/*.py", r"tensorflow|keras|trainers\.(cli|models|trainer)"),
         ("trainers/checks/*.py", rf"trainers\.({ABOVE_ITS_PARTS})"),
         (
             "trainers/datasets/*.py",

@@ -1,5 +1,6 @@
 """The Python examples of each page run in order, in an empty folder. Links lead somewhere."""
 
+import ast
 import contextlib
 import io
 import os
@@ -44,18 +45,18 @@ def run_twice_in(folder, source):
         assert printed.getvalue()
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES[1:])], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_print_something_and_can_be_run_twice(page, tmp_path):
     run_forked(run_twice_in, tmp_path, "\n".join(examples(page)))
 
 
 @pytest.mark.parametrize(
     ("index", "folder", "die_at", "steps"),
-    [(1, "loop", 250, range(1, 501)), (2, "trainer/train", 300, range(100, 501, 100))],
+    [(3, "loop", 250, range(1, 501)), (2, "trainer/train", 300, range(100, 501, 100))],
 )
 def test_the_readmes_loops_resume_with_clean_curves(index, folder, die_at, steps, tmp_path):
     blocks = examples(PAGES[0])
-    source = blocks[0] + blocks[index]
+    source = blocks[1] + blocks[index]
     run_forked(run_in, tmp_path / "unbroken", source)
     with forked(run_in, tmp_path / "killed", source, die_at) as process:
         assert exit_code(process) == -signal.SIGKILL
@@ -67,6 +68,50 @@ def test_the_readmes_loops_resume_with_clean_curves(index, folder, die_at, steps
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    def exists(path, heading):
+        target = page.parent / path if path else page
+        if not (heading and target.exists()):
+            return target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        return heading in [
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+        ]
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text())
+
+    assert [link for link in links if not exists(*link)] == []
+
+
+def texts(node):
+    """The strings under a node, with a gap where a value is filled in."""
+    if isinstance(node, ast.JoinedStr):
+        yield "".join(
+            part.value if isinstance(part, ast.Constant) else "\0" for part in node.values
+        )
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from texts(child)
+
+
+def test_the_page_of_warnings_and_the_source_agree():
+    page = (ROOT / "docs/warnings.md").read_text()
+    titles = [" ".join(title.split()) for title in re.findall(r"^\*\*(.*?)\*\*", page, re.M | re.S)]
+    entries = [".*".join(re.escape(part.strip(" .")) for part in t.split("…")) for t in titles]
+    files = [
+        path
+        for name in ("summaries", "checkpointing", "trainers")
+        for path in ROOT.glob(f"{name}/**/*.py")
+    ]
+    trees = [ast.parse(path.read_text()) for path in files]
+    source = "\n".join(text for tree in trees for text in texts(tree))
+    calls = [
+        "".join(texts(node.args[0]))
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and re.search(r"warn(_once)?$", ast.unparse(node.func))
+    ]
+
+    assert [entry for entry in entries if not re.search(entry.strip(".*"), source)] == []
+    assert [c for c in calls if c and not any(re.search(entry, c) for entry in entries)] == []

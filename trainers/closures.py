@@ -55,7 +55,7 @@ def _in_function(
     names, used = _names(function.__code__)
     getters: dict[str, Callable] = {n: functools.partial(function.__globals__.get, n) for n in used}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        getters[name] = functools.partial(_contents, cell)
+        getters[name] = functools.partial(contents, cell)
     for name, get in getters.items():
         yield from _at(Reference(name, get, (), names), seen, depth)
     if owner is not None:
@@ -93,9 +93,10 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(names), frozenset(used)
 
 
-def _contents(cell: types.CellType) -> Any:
+def contents(cell: types.CellType) -> Any:
+    """What a closure's variable holds, or None."""
     try:
-        return cell.cell_contents
+        return cell.cellcontents
     except ValueError:  # Not assigned yet.
         return None
 

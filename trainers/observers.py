@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from checkpointing import Inventory, Snapshot
+from trainers.changes.tracing import Tracer
 from trainers.checks.audit import EVALUATION, HOOK, Audit
 from trainers.console import Console
 from trainers.engine import ordered_sums
@@ -16,7 +17,6 @@ from trainers.evaluator import EvaluationContext
 from trainers.report import Hook, Report
 from trainers.results import as_floats
 from trainers.sources import Bystanders, Source
-from trainers.tracing import Tracer
 
 Evaluate = Callable[[], Mapping[str, Any] | None]
 State = Mapping[str, Any]

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from checkpointing import Checkpoint, Inventory, Keep, Snapshot
 from summaries import SummaryWriter
-from trainers import hyperparameters
-from trainers.checkpointer import OWN, Checkpointer
+from trainers.changes import hyperparameters
+from trainers.changes.tracing import Tracer
 from trainers.checks import explain, machine
 from trainers.checks.audit import Audit
 from trainers.checks.finite import check_finite
@@ -30,14 +30,14 @@ from trainers.folder import RunFolder
 from trainers.observers import Evaluate, Observers, require_callable
 from trainers.progress import Due, Phase, Progress
 from trainers.report import Hook, Report
-from trainers.resume import Resumer
+from trainers.resume.checkpointer import OWN, Checkpointer
+from trainers.resume.resumer import Resumer
+from trainers.resume.settings import Settings
 from trainers.running_metrics import RunningMetrics
 from trainers.schedule import Cadence, Clock, Target, check_count, finished_epochs
 from trainers.seeding import current_seed, derive_seed
-from trainers.settings import Settings
 from trainers.signals import Abandoned, Signals
 from trainers.sources import Source, open_source
-from trainers.tracing import Tracer
 
 
 class Trainer:

@@ -11,7 +11,6 @@ import keras
 import tensorflow as tf
 
 from checkpointing import Checkpoint, Inventory
-from trainers.checkpointer import RECORD
 from trainers.errors import NonFiniteError, TrainingError
 from trainers.fitting import curves, keras_internals
 from trainers.fitting.callbacks import Callbacks
@@ -22,6 +21,7 @@ from trainers.fitting.validation import Validation
 from trainers.graphs import components
 from trainers.progress import Progress
 from trainers.report import Report
+from trainers.resume.checkpointer import RECORD
 from trainers.schedule import Target, finished_epochs
 from trainers.signals import Abandoned
 from trainers.trainer import Trainer

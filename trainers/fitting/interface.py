@@ -19,8 +19,8 @@ from trainers.fitting.calls import coming_call
 from trainers.fitting.data import adapt
 from trainers.fitting.fitter import Fitter
 from trainers.fitting.plan import Plan
+from trainers.resume.settings import as_json
 from trainers.seeding import current_seed, derive_seed
-from trainers.settings import as_json
 
 
 def fit(

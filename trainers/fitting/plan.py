@@ -9,7 +9,7 @@ import keras
 from trainers.errors import TrainingError
 from trainers.fitting.calls import Call
 from trainers.fitting.data import Data
-from trainers.settings import differences
+from trainers.resume.settings import differences
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainers import closures
 from trainers.sources import tf_internals
 from trainers.sources.base import Source
 
@@ -84,7 +85,7 @@ def _parts(value: Any, names: frozenset[str]) -> Iterator[tuple[Any, frozenset[s
     if isinstance(value, types.FunctionType):
         used = _names_in(value.__code__)
         parts = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        parts += [_contents(cell) for cell in value.__closure__ or ()]
+        parts += [closures.contents(cell) for cell in value.__closure__ or ()]
         if (value.__module__ or "").partition(".")[0] not in _LIBRARIES:
             parts += [value.__globals__.get(name) for name in sorted(used)]
         yield from ((part, used) for part in parts)
@@ -113,10 +114,3 @@ def _names_in(code: Any) -> frozenset[str]:
     if not isinstance(code, types.CodeType):
         return frozenset()
     return frozenset(code.co_names).union(*map(_names_in, code.co_consts))
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value yet.
-        return None

@@ -14,12 +14,13 @@ import tensorflow as tf
 
 from checkpointing import Inventory, Snapshot
 from summaries import SummaryWriter
-from trainers import closures, optimizers, tf_internals
+from trainers import closures, tf_internals
+from trainers.changes import optimizers
+from trainers.changes.hyperparameters import PLAIN, Values, attributes, same
 from trainers.checks.audit import Audit, is_saved
 from trainers.console import Console
 from trainers.engine.engine import Engine
 from trainers.engine.step import NAME
-from trainers.hyperparameters import PLAIN, Values, attributes, same
 from trainers.results import as_array
 from trainers.sources import Source
 

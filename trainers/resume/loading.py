@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from checkpointing import Checkpoint, Inventory, MismatchError, Snapshot
-from trainers import optimizers, tf_internals
-from trainers.checkpointer import OWN, RECORD, Checkpointer
+from trainers import tf_internals
+from trainers.changes import optimizers
+from trainers.resume.checkpointer import OWN, RECORD, Checkpointer
 
 _HOOKS = f"{OWN}/hooks/"
 _METRICS = f"{OWN}/metrics"

@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from checkpointing import Checkpoint, Inventory, Snapshot
-from trainers import hyperparameters, loading, optimizers
-from trainers.checkpointer import OWN, RECORD, Checkpointer
+from trainers.changes import hyperparameters, optimizers
+from trainers.changes.hyperparameters import Change, Hyperparameters, Record, Values
+from trainers.changes.tracing import Tracer
 from trainers.console import Console
 from trainers.errors import TrainingError
 from trainers.folder import RunFolder
-from trainers.hyperparameters import Change, Hyperparameters, Record, Values
 from trainers.progress import Phase, Progress
+from trainers.resume import loading
+from trainers.resume.checkpointer import OWN, RECORD, Checkpointer
+from trainers.resume.settings import Settings
 from trainers.schedule import Target
-from trainers.settings import Settings
 from trainers.signals import Signals
 from trainers.sources import Source
-from trainers.tracing import Tracer
 
 State = Mapping[str, Any]
 

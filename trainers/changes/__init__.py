@@ -1,0 +1,1 @@
+"""Makes the changes of a program or a hook take effect: rates, attributes and thawed layers."""

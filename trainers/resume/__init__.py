@@ -1,0 +1,1 @@
+"""Locks a run, saves it, and brings it back."""

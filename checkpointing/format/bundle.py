@@ -66,13 +66,13 @@ class Blob:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self._head(), xxhash.xxh3_128_digest(self.data))
+        return Fingerprint(self._head(), xxhash.xxh3_128_digest(self.data.data))
 
     def matches(self, fingerprint: Fingerprint) -> bool:
         return self._head() == fingerprint.head and self.fingerprint == fingerprint
 
     def _head(self) -> bytes:
-        return xxhash.xxh3_64_digest(self.data[:_HEAD_BYTES])
+        return xxhash.xxh3_64_digest(self.data.data[:_HEAD_BYTES])
 
 
 class Written(NamedTuple):

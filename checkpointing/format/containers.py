@@ -48,8 +48,8 @@ def split(value: Any) -> tuple[Form, Any] | None:
     if dataclasses.is_dataclass(cls):
         form = _class_form("dataclass", cls)
         # `__post_init__` may have added attributes that are no fields.
-        names = dict.fromkeys([*form["fields"], *getattr(value, "__dict__", ())])
-        contents = {n: getattr(value, n) for n in names if hasattr(value, n) and n[:2] != "__"}
+        attributes = dict.fromkeys([*form["fields"], *getattr(value, "__dict__", ())])
+        contents = {n: getattr(value, n) for n in attributes if hasattr(value, n) and n[:2] != "__"}
         return form, contents
     if cls in _BY_ITEMS.values():
         return {"kind": cls.__name__}, list(value) if cls is bytearray else sorted(value, key=repr)
@@ -131,7 +131,9 @@ class Joiner:
             like.clear()
             for name, value in contents.items():  # a Counter's `update` would add
                 like[name] = value
-        elif isinstance(like, list | bytearray | collections.deque) and found[0] == form:
+        elif isinstance(like, list | bytearray | collections.deque) and found[0].get(
+            "maxlen"
+        ) == form.get("maxlen"):
             like.clear()
             like.extend(contents)
         elif isinstance(like, set):
@@ -194,7 +196,8 @@ def _subclasses(base: type) -> list[type]:
     found = [base]
     seen = {id(base)}
     for cls in found:  # grows while it is read
-        found += (new := [c for c in type.__subclasses__(cls) if id(c) not in seen])
+        below: list[type] = type.__subclasses__(cls)
+        found += (new := [c for c in below if id(c) not in seen])
         seen.update(map(id, new))
     return found
 

@@ -12,13 +12,42 @@ from checkpointing.format.containers import Form
 from checkpointing.format.encoding import Library
 
 
+class Filled:
+    """The live arrays and containers that one restore has filled so far.
+
+    Two places that share an object at the start may have been saved with different values. Only
+    the first of them keeps the object.
+    """
+
+    def __init__(self) -> None:
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._arrays: dict[int, list[tuple[Any, np.ndarray]]] = {}
+
+    def claim_container(self, like: Any, document: Any) -> bool:
+        return self._containers.setdefault(id(like), (like, document))[1] == document
+
+    def claim_array(self, like: Any, value: np.ndarray) -> bool:
+        """Whether `like` can take `value` without changing what was filled before."""
+        is_view = isinstance(like, np.ndarray) and like.base is not None
+        earlier = self._arrays.setdefault(id(like.base if is_view else like), [])
+        for other, given in earlier:
+            if other is like or (
+                isinstance(other, np.ndarray) and np.may_share_memory(like, other)
+            ):
+                if (given if other is like else like).tobytes() != value.tobytes():
+                    return False
+                break
+        earlier.append((like, value))
+        return True
+
+
 class Decoder:
     """Rebuilds the state of one object. The result shares no memory with `arrays`.
 
     Args:
         libraries: Those whose tensors come back as such. With None, the result is plain data:
             NumPy arrays, and none of the program's classes.
-        in_place: Fill the live object's own arrays and containers, where they fit.
+        filled: If given, the live object's own arrays and containers are filled, where they fit.
         on_host: Leave tensors in host memory, whatever device they were on.
     """
 
@@ -26,15 +55,13 @@ class Decoder:
         self,
         arrays: Mapping[str, np.ndarray],
         libraries: Sequence[Library] | None = None,
-        in_place: bool = False,
+        filled: Filled | None = None,
         on_host: bool = False,
     ) -> None:
-        self._arrays, self._in_place, self._on_host = arrays, in_place, on_host
+        self._arrays, self._on_host = arrays, on_host
+        self._in_place, self._filled = filled is not None, filled or Filled()
         self._plain, self._libraries = libraries is None, libraries or ()
         self._joiner = containers.Joiner(self._plain)
-        # Two places that shared an object at the start may have been saved with different values.
-        self._filled: dict[int, tuple[Any, Any]] = {}
-        self._written: dict[int, list[np.ndarray]] = {}
 
     def decode(self, document: Any, like: Any = None) -> Any:
         """`like` is what the live object holds in this place. It lends its types."""
@@ -51,8 +78,8 @@ class Decoder:
                 return like
             case {"$tuple": contents}:
                 return self._container({"kind": "tuple"}, contents, like)
-            case {"$typed": contents, **form}:
-                return self._container(form, contents, like)
+            case {"$typed": contents}:
+                return self._container(document, contents, like)
             case list() | {"$groups": _}:
                 return self._container({"kind": "list"}, document, like)
             case dict():
@@ -72,31 +99,25 @@ class Decoder:
             # Format 1 did not note whose a tensor was.
             is_untagged = "library" not in tags and not self._in_place and library.is_tensor(like)
             if tags.get("library") == library.NAME or is_untagged:
-                in_place = self._may_fill(like, tags)
+                in_place = (
+                    self._in_place
+                    and library.is_tensor(like)
+                    and self._filled.claim_array(like, array)
+                )
                 return library.make(array, {**tags, "on_host": self._on_host}, like, in_place)
         if not (
             self._in_place
             and isinstance(like, np.ndarray)
             and (like.shape, like.dtype, like.flags.writeable) == (array.shape, array.dtype, True)
+            and self._filled.claim_array(like, array)
         ):
             return array.copy()
-        written = self._written.setdefault(id(like if like.base is None else like.base), [])
-        if any(np.may_share_memory(like, other) for other in written):
-            if like.tobytes() != array.tobytes():
-                return array.copy()
-        else:
-            np.copyto(like, array)
-        written.append(like)
+        np.copyto(like, array)
         return like
-
-    def _may_fill(self, like: Any, document: Any) -> bool:
-        if not self._in_place or like is None:
-            return False
-        return self._filled.setdefault(id(like), (like, document))[1] == document
 
     def _container(self, form: Form, document: Any, like: Any) -> Any:
         found = None if like is None else encoding.split(like, self._libraries)
-        in_place = self._may_fill(like, document)
+        in_place = self._in_place and bool(found) and self._filled.claim_container(like, document)
         # The items of a queue move on, and the program may still use those that it holds now.
         outer = self._in_place
         self._in_place = outer and form["kind"] != "deque"
@@ -154,9 +175,9 @@ class Decoder:
                 if "library" not in tags and rows.ndim > 1:
                     return list(map(np.ndarray.copy, rows))
                 return [self._tensor(rows[index, ...], tags, None) for index in range(len(rows))]
-            case {"$rows": columns, "names": names, **form}:
+            case {"$rows": columns, "names": names}:
                 found: Any = zip(*map(self._columns, columns), strict=True)
                 if names := self.decode(names):
                     found = (dict(zip(names, row, strict=False)) for row in found)
-                return self._joiner.join_all(form, found if names else map(list, found))
+                return self._joiner.join_all(document, found if names else map(list, found))
         return [self.decode(item) for item in document]

@@ -145,9 +145,9 @@ class Encoder:
         """Sorts the items into groups of alike ones, and stores each group in bulk."""
         samples = dict(zip(map(type, items), items, strict=True))
         signers = {cls: self._signer(sample) for cls, sample in samples.items()}
-        if len(signers) == 1 and len(set(map(*signers.values(), items))) == 1:
+        if len(signers) == 1 and len(set(map(signers[next(iter(signers))], items))) == 1:
             return {"$groups": [self._group(list(items), f"{key}/0")]}
-        numbers: dict[Hashable, int] = {}
+        numbers: dict[Any, int] = {}
         order = [
             numbers.setdefault((cls := type(item), signers[cls](item)), len(numbers))
             for item in items

@@ -6,6 +6,7 @@ be listed in a state, it also has `kind_of(cls)`, and a `GeneratorState` for tho
 """
 
 import enum
+import functools
 import importlib
 import sys
 from typing import Any
@@ -40,6 +41,7 @@ def in_use() -> list[Any]:
     return [adapter(name) for name in _NAMES if sys.modules.get(name)]
 
 
+@functools.lru_cache(maxsize=4096)
 def adapter_of(cls: type) -> Any:
     """The adapter of the framework that defines this class or one of its bases, or None."""
     roots = {base.__module__.partition(".")[0] for base in cls.__mro__}

@@ -5,27 +5,17 @@ whatever the order in which the program made it. Its other paths are recorded as
 """
 
 import enum
-import functools
-import sys
-import types
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, NoReturn
-
-import numpy as np
+from collections import deque
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
 
 from checkpointing.errors import CheckpointError
-from checkpointing.format import containers, encoding, keys
-from checkpointing.state import frameworks, python
-from checkpointing.state.frameworks import Kind, adapter
+from checkpointing.format import keys
+from checkpointing.state import kinds, python
+from checkpointing.state.frameworks import Kind, adapter, adapter_of
 
 State = Mapping[str, Any]
 Parts = Iterable[tuple[str, Any]]
-
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-_PROTOCOL = ("state_dict", "load_state_dict")
-_CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.SET)
-_COLLECTIONS = (deque, Counter, defaultdict, set)  # these hold data, where a dict lists parts
 
 _HOW_TO_SAVE = (
     "It could not be put back. Make it a field of a dataclass or SimpleNamespace and list that, "
@@ -97,21 +87,21 @@ class Inventory:
             parts, listed = queue.popleft()
             for key, value in parts:
                 # Not type(value): tf.Module puts proxies around dicts and tuples.
-                kind = _kind(value.__class__)
+                kind = kinds.kind_of(value.__class__)
                 if kind is Kind.VARIABLE:
                     self._add_variable(key, value)
-                elif listed and (held := _as_held(key, value)):
+                elif listed and (held := kinds.as_held(key, value)):
                     if self._is_new(key, value, id(value)):
                         queue.append((self._hold(key, held), False))
-                elif listed and (module := _adapter_of_global_generator(value)):
+                elif listed and (module := kinds.adapter_of_global_generator(value)):
                     if self._is_new(key, value, id(value)):
                         self._add_generator(key, module.GeneratorState(value))
-                elif not (listed and kind in _CONTAINERS) and not _may_hold_state(value):
+                elif not (listed and kind in kinds.CONTAINERS) and not kinds.may_hold_state(value):
                     if listed and value is not None:
-                        _refuse(key, value, _HOW_TO_SAVE)
+                        kinds.refuse(key, value, _HOW_TO_SAVE)
                 elif self._is_new(key, value, id(value)):
                     below = self._visit(key, value, kind, listed)
-                    queue.append((below, listed and kind in _CONTAINERS))
+                    queue.append((below, listed and kind in kinds.CONTAINERS))
 
     def _is_new(self, key: str, value: Any, identity: int) -> bool:
         first = self._keys.setdefault(identity, key)
@@ -119,7 +109,7 @@ class Inventory:
             self.aliases[key] = first
             return False
         if key in self.parts:
-            _refuse(key, value, "Another part has the same key; rename one of them.")
+            kinds.refuse(key, value, "Another part has the same key; rename one of them.")
         self.parts[key] = value  # also keeps it alive, so that its id stays its own
         return True
 
@@ -135,23 +125,24 @@ class Inventory:
     def _hold(self, key: str, held: python.Held) -> Parts:
         """Records data that is put back in place, and returns the parts that lie inside it."""
         self.objects[key], value = held, held.state_dict()
-        if isinstance(held, python.Entry) or is_array(value):
-            self.roles[key] = "weights"
-        parts = [(path, leaf) for path, leaf in _leaves(key, value) if _is_state(leaf)]
+        if isinstance(held, python.Entry) or kinds.is_array(value):
+            is_key = isinstance(held, python.Entry) and adapter("jax").is_key(value)
+            self.roles[key] = "random" if is_key else "weights"
+        parts = [(path, leaf) for path, leaf in kinds.leaves(key, value) if kinds.is_state(leaf)]
         self.nested.update(id(part) for _, part in parts)
         return parts
 
     def _visit(self, key: str, value: Any, kind: Kind, listed: bool) -> Parts:
         """Records what `value` itself holds, and returns its parts."""
-        framework = _adapter_of(value.__class__)
-        if _has_state_dict(value):
+        framework = adapter_of(value.__class__)
+        if kinds.has_state_dict(value):
             self.objects[key] = value
             if framework is not None and framework.NAME == "torch":
                 if role := framework.role_of(value):
                     self.roles[key] = role
             elif hasattr(value, "sync"):
                 self.writers.add(key)
-            if kind in _CONTAINERS:
+            if kind in kinds.CONTAINERS:
                 return ()
         match kind:
             case Kind.SEED:
@@ -161,7 +152,7 @@ class Inventory:
             case Kind.GENERATOR:
                 self._add_generator(key, (framework or python).GeneratorState(value))
             case Kind.UNSAVABLE:
-                _refuse(key, value, "Keep it outside the state, and save what rebuilds it.")
+                kinds.refuse(key, value, "Keep it outside the state, and save what rebuilds it.")
             case Kind.OPTIMIZER:
                 self._optimizers.append(key)
                 self.roles[key] = "optimizer"
@@ -179,19 +170,21 @@ class Inventory:
                 return self._items(key, value, listed)
             case Kind.SEQUENCE:
                 return [(f"{key}/{index}", item) for index, item in enumerate(value)]
-            case Kind.SET if listed or any(map(_is_state, value)):
-                _refuse(key, value, "A set has no stable order; use a list or a dict.")
+            case Kind.SET if listed or any(map(kinds.is_state, value)):
+                kinds.refuse(key, value, "A set has no stable order; use a list or a dict.")
         return ()
 
     def _items(self, key: str, mapping: Mapping[Any, Any], listed: bool) -> Parts:
         items = []
         for name, value in mapping.items():
-            if listed and isinstance(mapping, MutableMapping) and _is_pytree(value):
+            if listed and isinstance(mapping, MutableMapping) and kinds.is_pytree(value):
                 value = python.Entry(mapping, name)
             if isinstance(name, str | int | float | tuple | enum.Enum):
                 items.append((keys.join(key, name), value))
-            elif listed or _is_state(value):
-                _refuse(key or "the state", mapping, f"Its key {name!r} is no string or number.")
+            elif listed or kinds.is_state(value):
+                kinds.refuse(
+                    key or "the state", mapping, f"Its key {name!r} is no string or number."
+                )
         return sorted(items, key=lambda item: item[0])
 
     def _add_unnamed_variables(self) -> None:
@@ -203,111 +196,13 @@ class Inventory:
                 self._add_variable(f"{key}/.variables/{index}", variable)
 
 
-def is_array(value: Any) -> bool:
-    """Whether it is an array that can be changed in place: NumPy's or PyTorch's."""
-    framework = _adapter_of(type(value))
-    is_torch = framework is not None and framework.NAME == "torch"
-    return isinstance(value, np.ndarray) or (is_torch and framework.is_tensor(value))
-
-
-_adapter_of = functools.lru_cache(maxsize=4096)(frameworks.adapter_of)
-
-
-@functools.lru_cache(maxsize=4096)
-def _kind(cls: type) -> Kind:
-    framework = _adapter_of(cls)
-    return (framework and framework.kind_of(cls)) or python.kind_of(cls) or Kind.OTHER
-
-
-@functools.lru_cache(maxsize=4096)
-def _defines_state_dict(cls: type) -> bool:
-    return all(hasattr(cls, name) for name in _PROTOCOL)
-
-
-def _has_state_dict(value: Any) -> bool:
-    # Not hasattr(value, ...): the dicts that people keep settings in answer to any name, or raise.
-    if isinstance(value, types.SimpleNamespace):
-        return all(name in vars(value) for name in _PROTOCOL)
-    return _defines_state_dict(value.__class__)
-
-
-def _is_state(value: Any) -> bool:
-    return _kind(value.__class__) not in (*_CONTAINERS, Kind.OTHER) or _has_state_dict(value)
-
-
-def _may_hold_state(value: Any) -> bool:
-    kind = _kind(value.__class__)
-    if kind in _CONTAINERS:
-        items = value.values() if kind is Kind.MAPPING else value
-        if not _PLAIN.issuperset(map(type, items)):
-            return True
-    return _is_state(value)
-
-
-def _as_held(key: str, value: Any) -> python.Held | None:
-    """The adapter for a listed value, if that is data and no live part or list of parts."""
-    if isinstance(value, python.Entry):
-        return value
-    if _is_state(value):
-        return None
-    if isinstance(value, np.ndarray) and not value.flags.writeable:
-        _refuse(key, value, "It is read-only, so it could not be put back. List a copy.")
-    if isinstance(value, np.ndarray) and value.dtype.hasobject:
-        _refuse(key, value, "It holds Python objects, and nothing is pickled.")
-    if isinstance(value, _COLLECTIONS):
-        is_data = not any(_is_state(leaf) for _, leaf in _leaves(key, value))
-    else:
-        is_data = is_array(value) or containers.is_record(value)
-    return python.Held(value) if is_data else None
-
-
-def _adapter_of_global_generator(value: Any) -> Any:
-    if python.is_global_generator(value):
-        return python
-    is_torch = isinstance(value, types.ModuleType) and value.__name__ == "torch.random"
-    return adapter("torch") if is_torch else None
-
-
-def _is_pytree(value: Any) -> bool:
-    """Whether it is JAX's arrays, in containers that the program replaces at each step."""
-    if not sys.modules.get("jax") or _is_state(value):
-        return False
-    jax, found = adapter("jax"), False
-    if isinstance(value, _COLLECTIONS) or containers.is_record(value):
-        return containers.is_record(value) and jax.leaves(value) is not None
-    for _, leaf in _leaves("", value):
-        if _is_state(leaf):
-            return False
-        found = found or jax.is_tensor(leaf) or jax.leaves(leaf) is not None
-    return found
-
-
-def _leaves(key: str, value: Any, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """What lies in nested containers. Of a long one, only the first item is looked at."""
-    seen = set() if seen is None else seen
-    if type(value) in _PLAIN or id(value) in seen:
-        return
-    if _is_state(value) or not (found := containers.split(value)):
-        yield key, value
-        return
-    seen.add(id(value))
-    contents = found[1]
-    for name, item in contents.items() if isinstance(contents, Mapping) else enumerate(contents):
-        if type(item) not in _PLAIN:
-            yield from _leaves(keys.join(key, name), item, seen)
-        if len(contents) > encoding.LONG and not _is_state(item):
-            break
-
-
 def _attributes(key: str, owner: Any) -> list[tuple[str, Any]]:
     """The attributes that may hold state. `_kernel` is called `kernel` unless that is taken."""
     attributes = adapter("keras").attributes(owner)
-    names = [n for n, v in attributes.items() if type(v) not in _PLAIN and _may_hold_state(v)]
+    names = [
+        n for n, v in attributes.items() if type(v) not in kinds.PLAIN and kinds.may_hold_state(v)
+    ]
     return [
         (keys.join(key, name if name[1:] in names else name.removeprefix("_")), attributes[name])
         for name in sorted(names)
     ]
-
-
-def _refuse(key: str, value: Any, remedy: str) -> NoReturn:
-    raise CheckpointError(f"Cannot save {key!r}, of type {value.__class__.__name__}. {remedy}")

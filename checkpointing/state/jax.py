@@ -15,13 +15,17 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, jax.Array)
 
 
+def is_key(value: Any) -> bool:
+    return is_tensor(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def signature(tensor: Any) -> Hashable:
     return tensor.dtype, tensor.shape, getattr(tensor, "weak_type", False)
 
 
 def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
     first = tensors[0]
-    if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key):
+    if is_key(first):
         keys = [np.asarray(jax.random.key_data(key)) for key in tensors]
         return np.array(keys), {"key": str(jax.random.key_impl(first))}
     return np.array([np.asarray(t) for t in tensors]), {"weak": True} if first.weak_type else {}
@@ -47,7 +51,7 @@ def leaves(value: Any) -> list[Any] | None:
 
 
 def with_leaves(like: Any, leaves: list[Any]) -> Any:
-    return jax.tree_util.tree_structure(like).unflatten(leaves)
+    return jax.tree_util.tree_unflatten(jax.tree_util.tree_structure(like), leaves)
 
 
 def arrays_in(trees: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from checkpointing.errors import MismatchError, describe, mismatch
 from checkpointing.format import keys
+from checkpointing.format.decoding import Filled
 from checkpointing.format.dtypes import Spec
 from checkpointing.format.manifest import Manifest
 from checkpointing.state.frameworks import adapter
@@ -132,12 +133,13 @@ def put(
 ) -> None:
     """Gives objects their `documents`, and `variables` the tensors that they map to."""
     # Objects go first, since only they can still refuse.
+    filled = Filled()
     with contextlib.ExitStack() as undo:
         for key in in_order(live, documents):
             arrays: dict[str, np.ndarray] = {}
-            undo.callback(load, live, key, capture(live, key, arrays), arrays)
+            undo.callback(load, live, key, capture(live, key, arrays), arrays, Filled())
             try:
-                load(live, key, documents[key], tensors)
+                load(live, key, documents[key], tensors, filled)
             except Exception as error:
                 raise MismatchError(
                     f"{key!r} refused its saved state, so nothing was restored: {describe(error)}",

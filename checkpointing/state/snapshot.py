@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from checkpointing.format import keys
-from checkpointing.format.decoding import Decoder
+from checkpointing.format.decoding import Decoder, Filled
 from checkpointing.format.encoding import Encoder
 from checkpointing.state import frameworks
 from checkpointing.state.frameworks import adapter
 from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.kinds import is_array
 from checkpointing.state.python import Held
 
 
@@ -64,10 +65,10 @@ class Snapshot:
         Args:
             writers: Take the writers back too.
         """
-        found = self.inventory
+        found, filled = self.inventory, Filled()
         for key in in_order(found, self.documents):
             if writers or key not in found.writers:
-                load(found, key, self.documents[key], self._arrays)
+                load(found, key, self.documents[key], self._arrays, filled)
         for key, saved in self._values.items():
             adapter("tensorflow").assign(found.variables[key], saved)
 
@@ -116,20 +117,29 @@ def capture(
     return document
 
 
-def load(found: Inventory, key: str, document: Any, arrays: Mapping[str, np.ndarray]) -> None:
+def load(
+    found: Inventory, key: str, document: Any, arrays: Mapping[str, np.ndarray], filled: Filled
+) -> None:
     """Gives one object the state that `capture` returned."""
     item = found.objects[key]
     is_held = isinstance(item, Held)
     # PyTorch's modules and optimizers move what they are given. A second copy might not fit.
     on_host = not is_held and key in found.roles
     like = None if key in found.writers or key in found.random else item.state_dict()
-    decoder = Decoder(arrays, _libraries(is_held), is_held, on_host)
+    decoder = Decoder(arrays, _libraries(is_held), filled if is_held else None, on_host)
     item.load_state_dict(decoder.decode(document, like))
 
 
 def in_order(found: Inventory, objects: Iterable[str]) -> list[str]:
-    """Generators follow the objects that might draw from them as they load, and writers all."""
-    return sorted(objects, key=lambda key: (key in found.writers, key in found.random))
+    """The order in which to load objects.
+
+    Listed arrays come first, as only they cannot be replaced. Generators follow the objects that
+    might draw from them as they load, and writers come last.
+    """
+    return sorted(
+        objects,
+        key=lambda key: (key in found.writers, key in found.random, not is_array(found.parts[key])),
+    )
 
 
 def _libraries(is_held: bool) -> list[Any]:

@@ -40,6 +40,9 @@ def make(strategy):
 
 def step_function(strategy, state):
     model = state["model"]
+    if not state["optimizer"].built:  # Keras 3.10 cannot build it while a replica is traced
+        with strategy.scope():
+            state["optimizer"].build(model.trainable_weights)
 
     def step():
         with tf.GradientTape() as tape:
@@ -135,8 +138,6 @@ def check_parameter_server(folder):
     strategy = tf.distribute.ParameterServerStrategy(resolver)
     state = make(strategy)
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-    with strategy.scope():
-        state["optimizer"].build(state["model"].trainable_weights)
     coordinator.schedule(step_function(strategy, state))
     coordinator.join()
     saved = copies(state)

@@ -96,7 +96,8 @@ def test_every_optimizer_and_stateful_layer_has_the_keys_that_it_always_had():
     stored = {name: keys for name, *keys in map(str.split, STORED.read_text().splitlines())}
     found = current()
     if keras.__version__.startswith("3.10."):
-        del found["Muon"]  # its slots were other ones then
+        # Muon had other slots then, and STFTSpectrogram does not build from these arguments.
+        del found["Muon"], found["STFTSpectrogram"]
     assert {name: keys for name, keys in found.items() if keys or name in stored} == {
         name: keys for name, keys in stored.items() if name in found
     }

@@ -135,6 +135,19 @@ def test_places_that_share_an_object_at_the_start_get_their_own_values(tmp_path)
     assert repr(fresh) == repr(saved)
 
 
+def test_a_listed_array_is_not_overwritten_through_a_field_that_starts_as_the_same_one(tmp_path):
+    weights = np.ones(2)
+    save(tmp_path, {"a": SimpleNamespace(best=-weights, now=weights), "weights": weights})
+    weights = np.zeros(2)
+    record = SimpleNamespace(best=weights, now=weights)
+    load(tmp_path, {"a": record, "weights": weights})
+    assert (weights.tolist(), record.best.tolist(), record.now is weights) == (
+        [1, 1],
+        [-1, -1],
+        True,
+    )
+
+
 def test_a_class_that_the_program_lacks_is_never_imported(tmp_path):
     Gone = dataclasses.make_dataclass("Gone", ["x"], namespace={"__module__": "this"})
     Pair = collections.namedtuple("Pair", "a b")

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import fsspec
 import pytest
-import s3fs
 import tensorflow as tf
 
 from checkpointing import CheckpointError, CheckpointManager, Keep, LockedError, warm_start, watch
 from checkpointing.stores import remote
 from tests.checkpointing.helpers import Counter, restored, save_steps
+
+s3fs = pytest.importorskip("s3fs")
 
 
 @pytest.fixture

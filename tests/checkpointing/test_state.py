@@ -158,6 +158,9 @@ OPTIMIZERS = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Muon N
 
 @pytest.mark.parametrize("name", OPTIMIZERS.split())
 def test_slots_reach_their_variable_whatever_the_order_of_building(tmp_path, name):
+    if name == "Muon" and keras.__version__.startswith("3.10."):
+        pytest.skip("Keras 3.10's Muon cannot take a step with TensorFlow")
+
     def make(order):
         pair = {key: keras.Variable(np.ones((2, 2), "float32"), name=key) for key in "ab"}
         optimizer = getattr(keras.optimizers, name)(use_ema=True)

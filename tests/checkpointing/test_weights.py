@@ -136,3 +136,27 @@ def test_a_pickle_in_an_npz_file_is_refused(tmp_path):
     np.savez(tmp_path / "a.npz", w=np.array([{}]))
     with pytest.raises(DamagedError, match="plain arrays"):
         warm_start({"w": tf.Variable(0)}, tmp_path / "a.npz")
+
+
+def test_a_published_keras_2_checkpoint_fills_every_weight(real_data):
+    path = real_data / "checkpoints/tf2_keras_weights/tf_model_weights.ckpt"
+    saved = [
+        tf.train.load_variable(
+            str(path), f"layer_with_weights-{n}/{name}/.ATTRIBUTES/VARIABLE_VALUE"
+        )
+        for n in range(4)
+        for name in ("kernel", "bias")
+    ]
+    parts = []
+    for kernel in saved[::2]:
+        *window, inputs, outputs = kernel.shape
+        layer = (
+            getattr(layers, f"Conv{len(window)}D")(outputs, window)
+            if window
+            else layers.Dense(outputs)
+        )
+        layer.build((1, *window, inputs))
+        parts += [layer, layers.ReLU()]
+    model = keras.Sequential(parts)
+    assert warm_start({"model": model}, f"{path}.index").missing == []
+    np.testing.assert_equal(weights(model), saved)

@@ -32,7 +32,7 @@ class Attributes:
     def __init__(self, owner: Any, skip: Collection[str]) -> None:
         self._owner, self._skip = owner, skip
         self._given = self._marks()
-        self._prepared = self._given
+        self._prepared = dict(self._given)
 
     def prepare(self) -> None:
         """Notes what the owner has made by now, as it will make that again after a restart."""
@@ -41,11 +41,13 @@ class Attributes:
     def state_dict(self, elsewhere: Inventory, *, unchanged_too: bool = False) -> dict[str, Any]:
         """Under "lost", it names the attributes that have changed and cannot be saved."""
         known = set(map(id, (elsewhere.variables | elsewhere.objects).values()))
-        state: dict[str, Any] = {"plain": {}, "records": {}, "parts": {}, "lost": []}
+        state: dict[str, Any] = {"plain": {}, "records": {}, "parts": {}, "changed": [], "lost": []}
         for name, value in self._items().items():
             mark = _mark(value, _DEPTH)
             is_prepared = mark == self._prepared.get(name, self)
-            is_wanted = unchanged_too or not is_prepared or mark != self._given.get(name, self)
+            has_changed = not is_prepared or mark != self._given.get(name, self)
+            state["changed"] += [name] * has_changed
+            is_wanted = unchanged_too or has_changed
             if _is_plain(value):
                 state["plain"] |= {name: _encode(value)} if is_wanted else {}
             elif name in self._prepared and _is_record(value):
@@ -60,6 +62,9 @@ class Attributes:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The owner may have had these values from an earlier attempt, but they are no settings.
+        for name in state["changed"]:
+            self._given.pop(name, None)
         items = self._items()
         for name, saved in state["plain"].items():
             vars(self._owner)[name] = _decode(saved, items.get(name))
@@ -146,10 +151,10 @@ def _mark(value: Any, depth: int) -> Any:
     if isinstance(value, _SCALARS):
         return repr(value)  # NaN is not equal to itself.
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+        return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     if isinstance(value, dict):
         return [(repr(key), _mark(item, depth)) for key, item in value.items()]
-    if isinstance(value, tuple(_COLLECTIONS.values())):
+    if isinstance(value, list | tuple | set | collections.deque):
         return [_mark(item, depth) for item in value]
     if isinstance(value, tf.Tensor):
         return value.ref()

@@ -6,7 +6,6 @@ Keras's own adapters check those arguments and cast the arrays, so both accept t
 import dataclasses
 import inspect
 import itertools
-import math
 import random
 import warnings
 from collections.abc import Iterator
@@ -152,7 +151,7 @@ class _KerasPyDataset(keras.utils.PyDataset):
     @property
     def num_batches(self) -> int | None:
         count = self._data.num_batches
-        return min(count or math.inf, self._limit) if self._limit else count
+        return min(count or self._limit, self._limit) if self._limit else count
 
     def __getitem__(self, index: int) -> Any:
         batch = self._data[index if self._order is None else int(self._order[index])]

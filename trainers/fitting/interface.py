@@ -107,7 +107,11 @@ def fit(
         _warn_unused("validation_steps or validation_batch_size", "there is no validation data")
     # The first call's order is that which a Trainer gives the same data.
     seed = current_seed() if call.number == 1 else derive_seed(current_seed(), "fit", call.number)
-    batching = {"batch_size": batch_size, "shuffle": shuffle, "class_weight": class_weight}
+    batching: dict[str, Any] = {
+        "batch_size": batch_size,
+        "shuffle": shuffle,
+        "class_weight": class_weight,
+    }
     data = adapt(x, y, sample_weight, seed=seed, steps=steps_per_epoch, **batching)
     validation = None
     if validation_data is not None:

@@ -229,6 +229,23 @@ def test_a_users_callback_is_saved_by_its_state_dict_or_its_attributes(tmp_path)
     )  # A setting is the program's to change.
 
 
+def test_a_callback_that_is_used_again_after_a_failure_keeps_its_state(tmp_path):
+    class First(callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.loss = None
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.loss = self.loss or logs["loss"]
+
+    model, first, run = classifier(), First(), {"x": X, "y": Y, "epochs": 2, "logdir": tmp_path}
+    with pytest.raises(Crash):
+        our_fit(model, **run, callbacks=[first, CrashAt("on_epoch_begin", 2)])
+    history = our_fit(model, **run, callbacks=[first])
+    our_fit(classifier(), **run, callbacks=[restarted := First()])
+    assert restarted.loss == history.history["loss"][0]
+
+
 def test_a_callback_whose_state_cannot_be_saved_is_named(tmp_path):
     seen = []
     lost = [Doubling(), callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: seen.append(epoch))]

@@ -191,7 +191,7 @@ def test_a_phase_waits_for_the_one_whose_time_ran_out(tmp_path, capsys):
     assert not model.optimizer.built
 
 
-@pytest.mark.parametrize("kind", ["arrays", "dataset", slow("py_dataset")])
+@pytest.mark.parametrize("kind", ["arrays", slow("dataset"), slow("py_dataset")])
 def test_each_epoch_of_each_call_has_its_own_order(kind):
     class Hashing(keras.Model):
         def train_step(self, data):

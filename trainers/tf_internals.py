@@ -73,7 +73,8 @@ def intercepting_ops(see: Callable[[str, Sequence, Outputs, Any], Any]) -> Itera
     """
 
     def callback(op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        return see(tf.compat.as_str(op_type), inputs, outputs or (), attrs) or outputs
+        found = see(tf.compat.as_str(op_type), inputs, outputs or (), attrs) or outputs
+        return found and list(found)  # Else `tf.split` and its kin would return a tuple.
 
     op_callbacks.add_op_callback(callback)
     try:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from trainers.graphs import written_variables
 from trainers.sources import tf_internals
+from trainers.sources.reach import Reach
 from trainers.sources.tf_internals import argument
 
 COPY_BYTES = 2**28
@@ -151,6 +152,12 @@ class Pipeline:
 
     def hazards(self, *, python_draws: bool) -> Iterator[str]:
         """The reasons why even two unbroken runs differ, each with its remedy."""
+        if self._draws_in_two_threads(python_draws):
+            yield (
+                "The data draws from one generator both before and after a prefetch or a parallel "
+                "stage, so thread timing decides which map gets which numbers, and no two runs are "
+                "the same. Give each map a generator of its own."
+            )
         for stage in self.stages:
             seeds = argument(stage.dataset, "seed"), argument(stage.dataset, "seed2")
             if seeds == (0, 0) or not all(map(_is_seeded, stage.random_ops)):
@@ -176,6 +183,16 @@ class Pipeline:
                     "The data has deterministic=False, so thread timing decides its order, and no "
                     "two runs are the same. Remove that option."
                 )
+
+    def _draws_in_two_threads(self, python_draws: bool) -> bool:
+        threads = collections.defaultdict(set)
+        for stage in self.stages:
+            used: list = [id(variable) for variable in stage.variables]
+            if python_draws and stage.runs_python:
+                used += ["host"] * Reach(*tf_internals.stage_functions(stage.dataset)).names_random
+            for generator in used:
+                threads[generator].add(sum(name in _RUN_AHEAD for name in stage.later))
+        return any(len(found) > 1 for found in threads.values())
 
     def _gives_up_order(self, stage: Stage) -> bool:
         if not stage.is_parallel:

@@ -37,6 +37,8 @@ def without_autotuning(dataset: tf.data.Dataset, pipeline: Pipeline) -> tf.data.
     """
     options = tf.data.Options()
     options.experimental_warm_start = False  # Nothing may be read before a position is restored.
+    if pipeline.variables or pipeline.runs_python:  # Fused, a map would draw on its own thread.
+        options.experimental_optimization.map_and_batch_fusion = False
     if dataset.options().autotune.enabled is None:
         options.autotune.enabled = False
         # Tuning would have added a prefetch too. It must not race with others for a variable.

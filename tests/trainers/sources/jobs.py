@@ -307,6 +307,11 @@ JOBS = {
     "grain for ever": (lambda: grain_rows().repeat().to_iter_dataset().batch(5), EXACT),
     "grain iterator": (lambda: iter(grain_rows().repeat().batch(5)), EXACT),
     "grain loader": (grain_loader, EXACT),
+    "numpy maps around a batch": (lambda: rows().map(numpy_noise).batch(5).map(numpy_noise), EXACT),
+    "numpy maps around a prefetch": (
+        lambda: shuffled().map(numpy_noise).prefetch(2).map(numpy_noise),
+        "both before and after a prefetch",
+    ),
     "no seed": (unseeded, "Call set_seed"),
     "parallel random map": (lambda: rows().map(noise, 4).batch(5), PARALLEL),
     "parallel augmentation": (lambda: shuffled().map(augmentation(), tf.data.AUTOTUNE), PARALLEL),

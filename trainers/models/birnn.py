@@ -52,14 +52,14 @@ class Classifier(keras.Model):
         super().__init__()
         cell = {"lstm": keras.layers.LSTM, "gru": keras.layers.GRU}[config.cell]
         self.stack = [
-            keras.layers.Bidirectional(
-                cell(config.hidden, return_sequences=inner, use_cudnn=cudnn), config.merge
-            )
+            keras.layers.Bidirectional(cell(config.hidden, return_sequences=inner), config.merge)
             for inner in [True] * (config.layers - 1) + [False]
         ]
         for layer in self.stack:  # Or Keras warns that they ignore the mask, which they do not.
             for part in (layer, layer.forward_layer, layer.backward_layer):
                 part.supports_masking = True
+            # Set on the copies that Bidirectional makes, which lose it in older versions of Keras.
+            layer.forward_layer.use_cudnn = layer.backward_layer.use_cudnn = cudnn
         self.head = keras.layers.Dense(classes)
         self(tf.zeros([1, 1, width]), tf.ones([1], tf.int32))  # Makes the weights.
 

@@ -66,11 +66,9 @@ def require_fraction(config: Any, *names: str) -> None:
 
 
 def require_layout(data_format: DataFormat) -> None:
-    """Refuses transposed convolutions in a layout that the device lacks."""
+    """Refuses a layout for which the device lacks some convolutions."""
     if data_format == "channels_first" and not devices.gpu_count():
-        raise ValueError(
-            "A CPU has no transposed convolution for channels_first; leave --data-format out."
-        )
+        raise ValueError("channels_first needs a GPU; leave --data-format out.")
 
 
 def use_cudnn(options: Mapping[str, Any]) -> bool | str:

@@ -17,6 +17,7 @@ from trainers.models.common import (
     announce,
     grid,
     require_fraction,
+    require_layout,
     require_positive,
 )
 from trainers.models.trained import Trained
@@ -92,6 +93,7 @@ def score(labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
 
 
 def build(config: Config, /, **options: Any) -> Trainer:
+    require_layout(config.data_format)
     data = idx.load(config.data)
     announce(data.source)
     size = data.train_images.shape[1:]

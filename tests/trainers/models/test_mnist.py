@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 from tests.trainers.models import cases
@@ -50,5 +51,7 @@ def test_each_layout_and_the_pooling_for_xla_give_the_same_logits(data_format):
     other = mnist.network(config, (9, 14), 5, xla=True)
     other.set_weights(usual.get_weights())
 
-    np.testing.assert_allclose(other(images), usual(images), atol=1e-5)
+    found = tf.function(other, jit_compile=True)(images)  # XLA has both layouts on any device.
+
+    np.testing.assert_allclose(found, usual(images), atol=1e-5)
     assert cases.layout_of(other) == cases.layout_of(usual)

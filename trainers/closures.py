@@ -96,7 +96,7 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
 def contents(cell: types.CellType) -> Any:
     """What a closure's variable holds, or None."""
     try:
-        return cell.cellcontents
+        return cell.cell_contents
     except ValueError:  # Not assigned yet.
         return None
 

@@ -157,7 +157,8 @@ class Randomness:
 
         TensorFlow never runs a trace that has made variables. It traces the function again.
         """
-        if tf.is_symbolic_tensor(value := arguments.get("initial_value")):
+        value: Any = arguments.get("initial_value")
+        if tf.is_symbolic_tensor(value):
             arguments["initial_value"] = self._originals.get(value.ref(), value)
             for twin, original in self._originals.items():
                 if original.graph is value.graph:

@@ -53,7 +53,7 @@ def claim_cache_files(pipeline: Pipeline) -> list[filelock.BaseFileLock]:
     TensorFlow's lock is a plain file, which outlives its process. Returns locks that do not, and
     that keep other runs from clearing away this one's files for as long as they are referred to.
     """
-    locks = []
+    locks: list[filelock.BaseFileLock] = []
     for stage in pipeline.stages:
         name = os.fsdecode(tf_internals.argument(stage.dataset, "filename") or "")
         prefix = Path(name).absolute()

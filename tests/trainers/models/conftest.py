@@ -19,7 +19,7 @@ def trained(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """Sends the tests that share a run to one worker."""
     for item in items:
-        if "trained" in item.fixturenames:
+        if item.path.parent.name == "models" and "trained" in item.fixturenames:
             in_file = item.path.stem.removeprefix("test_")
             name = in_file if in_file in models.MODELS else item.callspec.params["name"]
             item.add_marker(pytest.mark.xdist_group(name))

@@ -30,7 +30,7 @@ def public_objects() -> Iterator[tuple[str, str, Any]]:
             own = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith(MODULES)]
             members = {key: member for cls in own[::-1] for key, member in vars(cls).items()}
             for key, member in members.items():
-                is_routine = inspect.isfunction(member) or isinstance(member, classmethod)
+                is_routine = inspect.isroutine(member)
                 if key[0] != "_" and (is_routine or isinstance(member, property)):
                     yield module, f"{name}.{key}", getattr(value, key)
 

@@ -56,7 +56,7 @@ class SummaryWriter(Recorder):
 
     Args:
         logdir: A folder or an fsspec URL. None makes a writer that writes nothing.
-        max_queue: How many events are buffered, for two seconds at most. 0 writes through.
+        max_queue: How many events are buffered, for about a second. 0 writes through.
         flush_secs: The time between forced commits to disk, or between uploads.
         filename_suffix: Ends the files' names, and tells writers on one folder apart.
 

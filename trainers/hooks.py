@@ -95,7 +95,7 @@ class ReduceLROnPlateau(_Plateau):
 
 
 class WeightHistograms:
-    """Logs a histogram of each weight whenever hooks run, or then at multiples of `every`."""
+    """Logs each weight's histogram at the logged or evaluated steps that `every` divides."""
 
     def __init__(self, model: keras.Layer | tf.Module, *, every: int = 1) -> None:
         if every < 1:

@@ -178,7 +178,8 @@ class Trainer:
 
         Raises:
             NonFiniteError: A result or a trainable variable is NaN or infinite.
-            TrainingError: The run could not be resumed as it is, now or later.
+            TrainingError: The run in `logdir` does not fit this Trainer, or the step does
+                something that could not be resumed.
         """
         target, self._clock = Target(steps, epochs), Clock(max_seconds)
         progress = self._progress

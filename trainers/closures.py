@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 
 _LIBRARIES = {"checkpointing", "keras", "numpy", "summaries", "tensorflow", "torch", "trainers"}
 _DEPTH = 6
+_LOADS = ("LOAD_ATTR", "LOAD_CONST", "LOAD_DEREF", "LOAD_GLOBAL")
+_COLLECTING = ("add", "append", "extend")
 
 
 class Reference(NamedTuple):
@@ -17,13 +20,19 @@ class Reference(NamedTuple):
 
     Attributes:
         owners: The objects through which the step reaches it.
-        names: All that the function which reads it names.
+        names: All that the function which refers to it names.
+        read: Those of the names whose values that function does more with than set or add to.
     """
 
     label: str
     get: Callable[[], Any]
     owners: tuple
     names: frozenset[str]
+    read: frozenset[str]
+
+    @property
+    def is_read(self) -> bool:
+        return self.label.rpartition(".")[2] in self.read
 
 
 def references(step: Callable) -> list[Reference]:
@@ -52,19 +61,20 @@ def _in_callable(function: Any, owners: tuple, seen: set, depth: int) -> Iterato
 def _in_function(
     function: Any, owner: Any, owners: tuple, seen: set, depth: int
 ) -> Iterator[Reference]:
-    names, used = _names(function.__code__)
+    names, used, read = _names(function.__code__)
     getters: dict[str, Callable] = {n: functools.partial(function.__globals__.get, n) for n in used}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         getters[name] = functools.partial(contents, cell)
     for name, get in getters.items():
-        yield from _at(Reference(name, get, (), names), seen, depth)
+        yield from _at(Reference(name, get, (), names, read), seen, depth)
     if owner is not None:
-        yield from _at(Reference(type(owner).__name__, lambda: owner, owners, names), seen, depth)
+        itself = Reference(type(owner).__name__, lambda: owner, owners, names, read)
+        yield from _at(itself, seen, depth)
 
 
 def _at(reference: Reference, seen: set, depth: int) -> Iterator[Reference]:
     yield reference
-    label, get, owners, names = reference
+    label, get, owners, names, read = reference
     value = get()
     yield from _in_callable(value, owners, seen, depth)
     is_library = isinstance(value, types.ModuleType) and not _is_the_users(value)
@@ -78,19 +88,24 @@ def _at(reference: Reference, seen: set, depth: int) -> Iterator[Reference]:
         elif name in entries and not _is_trainers(value):
             get = functools.partial(entries.get, name)
             yield from _at(
-                Reference(f"{label}.{name}", get, (*owners, value), names), seen, depth - 1
+                Reference(f"{label}.{name}", get, (*owners, value), names, read), seen, depth - 1
             )
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The attributes and strings in a function and those inside it, and the globals."""
+def _names(code: types.CodeType) -> tuple[frozenset[str], ...]:
+    """Of a function and those inside it: the attributes and strings, the globals, what is read."""
+    ops = list(dis.get_instructions(code))
     names = {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
-    used = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names, used = names | _names(inner)[0], used | _names(inner)[1]
-    return frozenset(names), frozenset(used)
+    used = {op.argval for op in ops if op.opname == "LOAD_GLOBAL"}
+    read = {
+        op.argval
+        for op, following in itertools.pairwise(ops)
+        if op.opname in _LOADS and isinstance(op.argval, str)
+        if following.opname != "STORE_SUBSCR" and following.argval not in _COLLECTING
+    }
+    inner = [_names(part) for part in code.co_consts if isinstance(part, types.CodeType)]
+    return tuple(frozenset().union(*sets) for sets in zip((names, used, read), *inner, strict=True))
 
 
 def contents(cell: types.CellType) -> Any:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from checkpointing import Inventory, Snapshot
 from trainers.changes.tracing import Tracer
+from trainers.checks import hook_state
 from trainers.checks.audit import EVALUATION, HOOK, Audit
 from trainers.console import Console
 from trainers.engine import ordered_sums
@@ -98,11 +99,17 @@ class Observers:
     def call_hooks(self, state: State, report: Report) -> str | None:
         """Returns the name of the hook that has stopped the run, if one has."""
         before, stopped_by = self.snapshot(state, only_random=True), None
-        with self._calling(HOOK, state, before.inventory, report.step, report.step):
+        found = before.inventory
+        with (
+            self._calling(HOOK, state, found, report.step, report.step),
+            hook_state.watching(self._hooks) as changed,
+        ):
             for hook in self._hooks:
                 hook(report)
                 stopped_by = stopped_by or (_name(hook) if report.stopped else None)
         before.restore()
+        if changed:
+            self._tracer.warn_if_unsaved(HOOK, [part.label for part in changed], found, changed)
         return stopped_by
 
     def close(self) -> None:
@@ -117,7 +124,7 @@ class Observers:
         self._tracer.notice_steps(found)
         self._tracer.notice(state, found)
         with (
-            self._bystanders[who].called(number),
+            self._bystanders[who].called(number, found.variables.values()),
             ordered_sums.while_running(),
             self._randomness.seeded(who, step, host=not threads_draw),
             self._audit.observer(who, found, threads_draw),

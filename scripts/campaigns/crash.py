@@ -128,8 +128,8 @@ def saved_tensors(logdir: Path) -> dict[str, bytes]:
     """The last checkpoint's variables, by TensorFlow's own reader."""
     reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(logdir / "checkpoints"))
     keys = [key for key in reader.get_variable_to_shape_map() if key.endswith("VARIABLE_VALUE")]
-    # The Trainer's record holds notes on the data that depend on when the saves fell.
-    keys = [key for key in keys if not key.startswith("trainer/ledger")]
+    # The notes on the data, such as saved iterators, depend on when the saves fell.
+    keys = [key for key in keys if not key.startswith("trainer/ledger/.state/source")]
     return {key: np.asarray(reader.get_tensor(key)).tobytes() for key in keys}
 
 

@@ -213,6 +213,47 @@ def hooked_dict():
     return {"noise": lambda: settings["beta"], "hooks": hooks}
 
 
+class Patient:
+    waited = 0
+
+    def __call__(self, report):
+        self.waited += 1
+        report.writer.scalar("waited", self.waited)
+
+
+class SavedPatient(Patient):
+    def state_dict(self):
+        return {"waited": self.waited}
+
+    def load_state_dict(self, state):
+        self.waited = state["waited"]
+
+
+def history(reads):
+    losses, seen = [], {}
+
+    def collect(report):
+        losses.append(report.train["loss"])
+        seen["last"] = report.step
+        report.writer.scalar("latest", report.train["loss"])
+
+    def smooth(report):
+        losses.append(report.train["loss"])
+        report.writer.scalar("smooth", np.mean(losses[-3:]))
+
+    return {"hooks": [smooth if reads else collect]}
+
+
+def hook_with_a_generator():
+    rng = np.random.default_rng(0)
+    return {"hooks": [lambda report: report.writer.scalar("x", rng.random())]}
+
+
+def evaluation_with_a_generator():
+    rng = tf.random.Generator.from_seed(0)
+    return {"evaluate": lambda: {"x": rng.normal([])}}
+
+
 def second_iterator(iterator):
     return {"noise": lambda: next(iterator)}
 
@@ -260,6 +301,9 @@ job("scratch attributes", scratch_attributes, "eager graph")
 job("an object that the step changes", lambda: epsilon("step"), "eager")
 job("an object that a hook changes", lambda: epsilon("hook"))
 job("step_tensor in an evaluation", reading_the_step)
+job("a hook that saves its count", lambda: {"hooks": [SavedPatient()]})
+job("a hook that only collects", lambda: history(reads=False))
+job("an evaluation with its own generator", evaluation_with_a_generator)
 
 job(
     "np.random in a trace",
@@ -290,6 +334,9 @@ job("a number in a trace", lambda: attribute(1.0, "step"), told="module/temperat
 job("an array", lambda: attribute(np.ones(3), "step"), "eager", "changes module/temperature")
 job("a hooked array", lambda: attribute(np.ones(3), "hook"), told="A hook changes module/temp")
 job("an object in a trace", lambda: epsilon("step"), told="changes epsilon in Python")
+job("a hook that counts", lambda: {"hooks": [Patient()]}, told="A hook changes Patient.waited")
+job("a hook that reads its history", lambda: history(reads=True), told="A hook changes losses")
+job("a hook with its own generator", hook_with_a_generator, told="A hook changes rng")
 job("a dict that a hook changes", hooked_dict, told="A hook changes settings.beta")
 job(
     "a second dataset",

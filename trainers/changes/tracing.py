@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -119,18 +119,37 @@ class Tracer:
         """Takes in what the step's Python has changed, which needs no new trace."""
         if self._engine.calls_python and self.is_ready:
             changed = [key for key in self._update(found) if "/" in key]
-            self._warn_if_unsaved("train_step", changed, found)
+            self.warn_if_unsaved("train_step", changed, found)
 
     def notice_observer(self, who: str, state: Mapping[str, Any], found: Inventory) -> None:
         """Acts on what an evaluation or the hooks have changed."""
         if changed := self.notice(state, found):
-            self._warn_if_unsaved(who, changed, found)
+            self.warn_if_unsaved(who, changed, found)
             self._retraced_for_hooks += self._engine.is_compiled
             if self._retraced_for_hooks == _MANY_TRACES:
                 self._console.warn(
                     f"{who} keeps changing {changed[0]}, and each time the step is traced again, "
                     "which is slow. Keep that value in a tf.Variable in the state.",
                     UserWarning,
+                )
+
+    def warn_if_unsaved(
+        self, who: str, changed: list[str], found: Inventory, own: Sequence[closures.Reference] = ()
+    ) -> None:
+        """`changed` are keys of the state, or labels of the step's references or of `own`."""
+        named = {reference.label: reference for reference in (*self._references, *own)}
+        plain = attributes(found)
+        kept = {(id(found.parts[key.rpartition("/")[0]]), key.rpartition("/")[2]) for key in plain}
+        for key in changed:
+            if reference := named.get(key):
+                place = id(reference.owners[-1]) if reference.owners else None, key.split(".")[-1]
+                is_kept = place in kept or is_saved(reference, found)
+            else:
+                is_kept = key in plain or key.rpartition("/")[0] in found.objects
+            if not is_kept:
+                self._console.warn(
+                    f"{who} changes {key}, which no checkpoint holds, so a restart loses that. "
+                    "Keep it in the state, as a tf.Variable or as a field of a dataclass."
                 )
 
     def describe_step(self) -> list[Any]:
@@ -208,22 +227,6 @@ class Tracer:
         values = _comparable(attributes(found, PLAIN + _ARRAYS))
         others = found.writers | found.random
         return values | {k: v for k, v in snapshot.documents.items() if k not in others}
-
-    def _warn_if_unsaved(self, who: str, changed: list[str], found: Inventory) -> None:
-        named = {reference.label: reference for reference in self._references}
-        plain = attributes(found)
-        kept = {(id(found.parts[key.rpartition("/")[0]]), key.rpartition("/")[2]) for key in plain}
-        for key in changed:
-            if reference := named.get(key):
-                place = id(reference.owners[-1]) if reference.owners else None, key.split(".")[-1]
-                is_kept = place in kept or is_saved(reference, found)
-            else:
-                is_kept = key in plain or key.rpartition("/")[0] in found.objects
-            if not is_kept:
-                self._console.warn(
-                    f"{who} changes {key}, which no checkpoint holds, so a restart loses that. "
-                    "Keep it in a tf.Variable in the state."
-                )
 
 
 def _is_small_array(value: Any) -> bool:

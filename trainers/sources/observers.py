@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -79,20 +79,22 @@ class Bystanders:
         self._source, self._listener = source, listener
         reach = Reach(*callables)
         self._reachable = {*map(id, reach.generators)}
-        # Keras's and TensorFlow's generators are in the state, which is put back anyway.
         own = [x for x in reach.generators if not isinstance(x, tf.Variable)]
         # A layer that the data shares need not draw here: it may be called with training=False.
         graphs = [g for stage in reach.datasets for g in tf_internals.stage_graphs(stage)]
         written = [variable for graph in graphs for variable in written_variables(graph)]
         self._used = {id(thing) for thing in (*reach.datasets, *own, *written)}
-        self._generators = [] if keep_generators else own
+        self._generators = [] if keep_generators else reach.generators
         self._shuffles = [stage for stage in reach.datasets if tf_internals.reshuffles(stage)]
         self._counters: dict[int, tf_internals.ShuffleCounter] = {}
         self._has_warned = False
 
     @contextlib.contextmanager
-    def called(self, number: int) -> Iterator[None]:
-        """Gives their shuffles order `number` inside, and keeps the run's data out of it."""
+    def called(self, number: int, saved: Iterable[tf.Variable]) -> Iterator[None]:
+        """Gives their shuffles order `number` inside, and keeps the run's data out of it.
+
+        The caller looks after the generators among the `saved` variables.
+        """
         generators, in_use = self._source.generators, {*map(id, self._source.in_use)}
         if in_use & self._used and not self._has_warned:
             self._has_warned = True
@@ -107,7 +109,9 @@ class Bystanders:
                 if id(stage) not in self._counters:
                     self._counters[id(stage)] = tf_internals.ShuffleCounter(stage)
                 self._counters[id(stage)].set(2 * number)
-        generators = [x for x in generators if id(x) in self._reachable] + self._generators
+        known = {*map(id, saved)}
+        generators = [x for x in generators if id(x) in self._reachable]
+        generators += [x for x in self._generators if id(x) not in known]
         token = _training_data_draws.set(self._source.runs_python)
         try:
             with carried.putting_back([x for x in generators if id(x) not in in_use]):

@@ -113,7 +113,9 @@ def test_workers_that_read_only_their_own_rows_of_arrays_match_one_device(tmp_pa
 
 def evaluate_beside(folder):
     join({**WORKERS, "evaluator": ["127.0.0.1:2004"]}, "evaluator", 0)
-    trainer = classifier(folder, make_strategy("multi-worker"))
+    with pytest.raises(RuntimeError, match="must not train"):
+        make_strategy("multi-worker")
+    trainer = classifier(folder, tf.distribute.MultiWorkerMirroredStrategy())
 
     assert trainer.evaluate()["examples"] == 36
     with pytest.raises(TrainingError, match="must not train"):

@@ -21,6 +21,7 @@ from checkpointing.keep import Keep
 from checkpointing.saved import Saved
 from checkpointing.saver import Saver
 from checkpointing.state.frameworks import adapter
+from checkpointing.state.identity import places
 from checkpointing.state.inventory import Inventory, State
 from checkpointing.state.readiness import Readiness
 from checkpointing.state.restore import Restoration
@@ -118,7 +119,8 @@ class CheckpointManager:
         saver.check(step)
         snapshot = HostSnapshot(self._state)
         self._readiness.check(snapshot)
-        found = snapshot.inventory
+        found, origins = snapshot.inventory, self._readiness.origins
+        held = places(found, found.objects, queued=True)
         manifest = Manifest(
             step,
             metrics=scores,
@@ -131,6 +133,8 @@ class CheckpointManager:
             logs=sorted(found.writers),
             objects=snapshot.documents,
             roles=found.roles,
+            shared=origins.shared(found, held),
+            replaced=origins.replaced(held, only_in_use=True),
         )
         writers = self._writers(found)
         graph = {bundle.OBJECT_GRAPH: np.array(self._object_graph(found), object)}

@@ -62,6 +62,15 @@ def split(value: Any) -> tuple[Form, Any] | None:
     return None
 
 
+def extra_attribute(value: Any) -> str | None:
+    """A public attribute that a subclass of a container has added, and `split` leaves out."""
+    if is_record(value) or not isinstance(value, list | dict | collections.deque):
+        return None
+    items = value if isinstance(value, dict) else ()
+    names = getattr(value, "__dict__", ())
+    return next((name for name in names if name[0] != "_" and name not in items), None)
+
+
 def needs_live_object(form: Form) -> bool:
     """Whether only the live object can say what its type or its default is."""
     return form["kind"] == "mapping" or (form["kind"] == "defaultdict" and not form["factory"])

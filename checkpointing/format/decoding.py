@@ -2,12 +2,12 @@
 
 import base64
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from checkpointing.format import containers, encoding
+from checkpointing.format import containers, encoding, keys
 from checkpointing.format.containers import Form
 from checkpointing.format.encoding import Library
 
@@ -17,9 +17,22 @@ class Filled:
 
     Two places that share an object at the start may have been saved with different values. Only
     the first of them keeps the object.
+
+    Args:
+        live: What each place holds before the restore, as `identity.places` gives it.
+        shared: For each place that was saved with the object of another, that other one.
+        replaced: The places that get a new object, since the live one is not theirs to change.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        live: Mapping[str, Any] | None = None,
+        shared: Mapping[str, str] | None = None,
+        replaced: Iterable[str] = (),
+    ) -> None:
+        self.live, self.shared, self.replaced = live or {}, shared or {}, set(replaced)
+        self.homes = set(self.shared.values())
+        self.made: dict[str, Any] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._arrays: dict[int, list[tuple[Any, np.ndarray]]] = {}
 
@@ -63,11 +76,23 @@ class Decoder:
         self._plain, self._libraries = libraries is None, libraries or ()
         self._joiner = containers.Joiner(self._plain)
 
-    def decode(self, document: Any, like: Any = None) -> Any:
+    def decode(self, document: Any, like: Any = None, place: str | None = None) -> Any:
         """`like` is what the live object holds in this place. It lends its types."""
+        filled = self._filled
+        if place is None or (home := filled.shared.get(place, place)) not in filled.homes:
+            return self._decode(document, like, place)
+        if home not in filled.made:
+            outer = self._in_place
+            if home in filled.live:  # even from within a queue
+                self._in_place, like, place = True, filled.live[home], home
+            filled.made[home] = self._decode(document, like, place)
+            self._in_place = outer
+        return filled.made[home]
+
+    def _decode(self, document: Any, like: Any, place: str | None) -> Any:
         match document:
             case {"$array": _}:
-                return self._tensor(self.array(document), document, like)
+                return self._tensor(self.array(document), document, like, place)
             case {"$scalar": array}:
                 return self.array(array).copy()[()]
             case {"$float": text}:
@@ -77,13 +102,13 @@ class Decoder:
             case {"$part": _}:
                 return like
             case {"$tuple": contents}:
-                return self._container({"kind": "tuple"}, contents, like)
+                return self._container({"kind": "tuple"}, contents, like, place)
             case {"$typed": contents}:
-                return self._container(document, contents, like)
+                return self._container(document, contents, like, place)
             case list() | {"$groups": _}:
-                return self._container({"kind": "list"}, document, like)
+                return self._container({"kind": "list"}, document, like, place)
             case dict():
-                return self._container({"kind": "dict"}, document, like)
+                return self._container({"kind": "dict"}, document, like, place)
         return document
 
     def array(self, document: Mapping[str, Any]) -> np.ndarray:
@@ -94,34 +119,36 @@ class Decoder:
         dtype = np.lib.format.descr_to_dtype(self.decode(document["dtype"]))
         return array.view(dtype).reshape(document["shape"])
 
-    def _tensor(self, array: np.ndarray, tags: Mapping[str, Any], like: Any) -> Any:
+    def _tensor(
+        self, array: np.ndarray, tags: Mapping[str, Any], like: Any, place: str | None = None
+    ) -> Any:
+        fills = self._in_place and place not in self._filled.replaced
         for library in self._libraries:
             # Format 1 did not note whose a tensor was.
             is_untagged = "library" not in tags and not self._in_place and library.is_tensor(like)
             if tags.get("library") == library.NAME or is_untagged:
                 in_place = (
-                    self._in_place
-                    and library.is_tensor(like)
-                    and self._filled.claim_array(like, array)
+                    fills and library.is_tensor(like) and self._filled.claim_array(like, array)
                 )
                 return library.make(array, {**tags, "on_host": self._on_host}, like, in_place)
         if not (
-            self._in_place
+            fills
             and isinstance(like, np.ndarray)
             and (like.shape, like.dtype, like.flags.writeable) == (array.shape, array.dtype, True)
             and self._filled.claim_array(like, array)
         ):
-            return array.copy()
+            return array.copy("F" if tags.get("fortran") else "C")
         np.copyto(like, array)
         return like
 
-    def _container(self, form: Form, document: Any, like: Any) -> Any:
+    def _container(self, form: Form, document: Any, like: Any, place: str | None) -> Any:
         found = None if like is None else encoding.split(like, self._libraries)
-        in_place = self._in_place and bool(found) and self._filled.claim_container(like, document)
+        fills = self._in_place and place not in self._filled.replaced
+        in_place = fills and bool(found) and self._filled.claim_container(like, document)
         # The items of a queue move on, and the program may still use those that it holds now.
         outer = self._in_place
         self._in_place = outer and form["kind"] != "deque"
-        contents = self._contents(document, found[1] if found else ())
+        contents = self._contents(document, found[1] if found else (), place)
         self._in_place = outer
         if form["kind"] == "tree":
             return contents if self._plain else self._tree(form, contents, like)
@@ -137,20 +164,26 @@ class Decoder:
                 return library.with_leaves(like, leaves)
         raise ValueError("it holds a pytree that this state lacks. Make that first.")
 
-    def _contents(self, document: Any, likes: Any) -> Any:
+    def _contents(self, document: Any, likes: Any, place: str | None) -> Any:
+        def below(name: Any) -> str | None:
+            return place and keys.join(place, name)
+
         def item(name: Any, saved: Any) -> Any:
             like = likes.get(name) if isinstance(likes, Mapping) else None
             has_factory = isinstance(likes, collections.defaultdict) and likes.default_factory
             if like is None and has_factory and isinstance(saved, dict) and "$array" not in saved:
                 like = likes.default_factory()
-            return self.decode(saved, like)
+            return self.decode(saved, like, below(name))
 
         match document:
             case {"$groups": _}:
                 return self._columns(document)
             case list():
                 live = iter(() if isinstance(likes, Mapping) else likes)
-                return [self.decode(saved, next(live, None)) for saved in document]
+                return [
+                    self.decode(saved, next(live, None), below(index))
+                    for index, saved in enumerate(document)
+                ]
             case {"$dict": list(pairs)}:
                 return {(name := self.decode(key)): item(name, saved) for key, saved in pairs}
             case {"$dict": pairs}:

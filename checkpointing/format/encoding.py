@@ -86,6 +86,8 @@ class Encoder:
             if isinstance(value, np.ma.MaskedArray):
                 raise self._unsavable(key, "holds a masked array")
             encoded = self._array(np.array(value, order="C", copy=self._copies or None), key)
+            if np.isfortran(value):  # sums and products round by the order in memory
+                encoded["fortran"] = True
             return {"$scalar": encoded} if isinstance(value, np.generic) else encoded
         if not isinstance(value, enum.Enum):
             if isinstance(value, int | str):
@@ -99,6 +101,10 @@ class Encoder:
         if found := self._split(value):
             if id(value) in self._open:
                 raise self._unsavable(key, "contains itself")
+            if self._in_place and (extra := containers.extra_attribute(value)):
+                raise self._unsavable(
+                    key, f"holds a {type(value).__name__} with {extra!r} beside its items"
+                )
             self._open.add(id(value))
             encoded = self._container(*found, key)
             self._open.remove(id(value))

@@ -33,6 +33,8 @@ class Manifest:
     logs: list[str] = field(default_factory=list)
     objects: dict[str, Any] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)
+    shared: dict[str, str] = field(default_factory=dict)
+    replaced: list[str] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
         """JSON with one field a line. The first is a checksum of the lines after it."""

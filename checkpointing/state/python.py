@@ -44,7 +44,8 @@ class GeneratorState:
             return {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
         if hasattr(self._generator, "get_state"):
             return dict(self._generator.get_state(legacy=False))
-        return dict(self._generator.state)
+        spawned = getattr(self._generator.seed_seq, "n_children_spawned", 0)
+        return {**self._generator.state, "spawned": spawned}
 
     def load_state_dict(self, state: Any) -> None:
         if hasattr(self._generator, "setstate"):
@@ -53,7 +54,10 @@ class GeneratorState:
         elif hasattr(self._generator, "set_state"):
             self._generator.set_state(state)
         else:
-            self._generator.state = state
+            seeds, spawned = self._generator.seed_seq, state.pop("spawned", None)
+            if spawned is not None and isinstance(seeds, np.random.SeedSequence):
+                seeds = np.random.SeedSequence(**{**seeds.state, "n_children_spawned": spawned})
+            self._generator.__setstate__((state, seeds))
 
 
 class Held:

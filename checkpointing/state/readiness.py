@@ -7,6 +7,7 @@ from typing import Any
 from checkpointing.errors import CheckpointError
 from checkpointing.format import keys
 from checkpointing.state.frameworks import adapter
+from checkpointing.state.identity import Origins
 from checkpointing.state.inventory import Inventory
 from checkpointing.state.python import Entry
 from checkpointing.state.snapshot import HostSnapshot, capture
@@ -22,19 +23,21 @@ class Readiness:
     def __init__(self, found: Inventory) -> None:
         self._anchors: set[str] = set()
         self._arrays: list[weakref.ref[Any]] | None = []
+        self.origins = Origins()
         self.renew(found)
 
     def renew(self, found: Inventory) -> None:
         for key in found.objects:
             capture(found, key, None, self._anchors)
+        self.origins.note(found, found.objects)
 
     def check(self, snapshot: HostSnapshot) -> None:
         if late := sorted(snapshot.anchors - self._anchors):
             raise CheckpointError(
-                f"Cannot save {keys.flat(late[0])!r}: it can be restored only into an object that "
-                "exists by then, and the state had none when the manager was made or restored. "
-                "Make it earlier. If it is an item of a list or dict that grows, make that a field "
-                "of a dataclass or SimpleNamespace, and list that."
+                f"Cannot save {keys.flat(late[0])!r}: it can be restored only into an object of "
+                "its kind that exists by then, and the state had none when the manager was made or "
+                "restored. Make it earlier. If it is an item of a list or dict that grows, make "
+                "that a field of a dataclass or SimpleNamespace, and list that."
             )
         self._check_pytrees(snapshot.inventory)
 

@@ -14,6 +14,7 @@ from checkpointing.format.decoding import Filled
 from checkpointing.format.dtypes import Spec
 from checkpointing.format.manifest import Manifest
 from checkpointing.state.frameworks import adapter
+from checkpointing.state.identity import places
 from checkpointing.state.inventory import Inventory, State
 from checkpointing.state.snapshot import capture, in_order, load
 
@@ -49,7 +50,10 @@ class Restoration:
 
     def apply(self, tensors: Mapping[str, np.ndarray]) -> None:
         documents = {key: self._manifest.objects[saved] for key, saved in self._objects().items()}
-        put(self.live, self._variables(), documents, tensors)
+        filled = Filled(
+            places(self.live, documents), self._manifest.shared, self._manifest.replaced
+        )
+        put(self.live, self._variables(), documents, tensors, filled)
 
     def _pair(self, live: Iterable[str]) -> dict[str, str]:
         """For each selected live key, the key under which the checkpoint would have it."""
@@ -130,10 +134,11 @@ def put(
     variables: Mapping[str, str],
     documents: Mapping[str, Any],
     tensors: Mapping[str, np.ndarray],
+    filled: Filled | None = None,
 ) -> None:
     """Gives objects their `documents`, and `variables` the tensors that they map to."""
     # Objects go first, since only they can still refuse.
-    filled = Filled()
+    filled = filled or Filled()
     with contextlib.ExitStack() as undo:
         for key in in_order(live, documents):
             arrays: dict[str, np.ndarray] = {}

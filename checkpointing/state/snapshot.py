@@ -10,9 +10,10 @@ from checkpointing.format.decoding import Decoder, Filled
 from checkpointing.format.encoding import Encoder
 from checkpointing.state import frameworks
 from checkpointing.state.frameworks import adapter
+from checkpointing.state.identity import Origins, places
 from checkpointing.state.inventory import Inventory, State
 from checkpointing.state.kinds import is_array
-from checkpointing.state.python import Held
+from checkpointing.state.python import Entry, Held
 
 
 class Snapshot:
@@ -55,6 +56,7 @@ class Snapshot:
         for key in found.objects:
             if key in wanted:
                 self.documents[key] = capture(found, key, self._arrays, self._anchors)
+        self._note_places()
         self._values = {
             key: self._read(variable) for key, variable in found.variables.items() if key in wanted
         }
@@ -65,7 +67,9 @@ class Snapshot:
         Args:
             writers: Take the writers back too.
         """
-        found, filled = self.inventory, Filled()
+        found = self.inventory
+        live = places(found, self.documents)
+        filled = Filled(live, self._shared, self._origins.replaced(live, only_in_use=False))
         for key in in_order(found, self.documents):
             if writers or key not in found.writers:
                 load(found, key, self.documents[key], self._arrays, filled)
@@ -79,12 +83,20 @@ class Snapshot:
             tensors |= adapter("tensorflow").stored(key, self.inventory.variables[key], values)
         return tensors
 
+    def _note_places(self) -> None:
+        found, self._origins = self.inventory, Origins()
+        self._origins.note(found, self.documents)
+        self._shared = self._origins.shared(found, places(found, self.documents, queued=True))
+
     def _read(self, variable: Any) -> list[Any]:
         return adapter("tensorflow").read(variable)
 
 
 class HostSnapshot(Snapshot):
     """A snapshot that holds no memory of an accelerator: it fetches one variable at a time."""
+
+    def _note_places(self) -> None:
+        """The manager has known them for longer."""
 
     def _read(self, variable: Any) -> list[Any]:
         return [adapter("tensorflow").to_host(value) for value in super()._read(variable)]
@@ -113,7 +125,8 @@ def capture(
     encoder = Encoder(arrays, _libraries(is_held), is_held, found.nested if is_held else ())
     document = encoder.encode(item.state_dict(), key + keys.ARRAYS)
     if anchors is not None:
-        anchors.update(encoder.anchors, [key] * is_held)
+        # JAX's arrays cannot be restored into those of NumPy, so the two are told apart.
+        anchors.update(encoder.anchors, [key + keys.ARRAYS * isinstance(item, Entry)] * is_held)
     return document
 
 
@@ -127,7 +140,7 @@ def load(
     on_host = not is_held and key in found.roles
     like = None if key in found.writers or key in found.random else item.state_dict()
     decoder = Decoder(arrays, _libraries(is_held), filled if is_held else None, on_host)
-    item.load_state_dict(decoder.decode(document, like))
+    item.load_state_dict(decoder.decode(document, like, key if type(item) is Held else None))
 
 
 def in_order(found: Inventory, objects: Iterable[str]) -> list[str]:

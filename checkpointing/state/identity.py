@@ -1,0 +1,108 @@
+"""Tells which places in held data share an object, and which have been given another one.
+
+A place is a field or an item that holds something mutable. It is named like a key.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from checkpointing.format import containers, encoding, keys
+from checkpointing.state import frameworks, kinds
+from checkpointing.state.inventory import Inventory
+from checkpointing.state.python import Held
+
+Reference = Callable[[], Any]
+_FIXED = ("tuple", "namedtuple", "frozenset", "enum", "complex", "path")
+
+
+def places(found: Inventory, objects: Iterable[str], queued: bool = False) -> dict[str, Any]:
+    """What each place in these objects holds. Long sequences are not looked into.
+
+    Args:
+        found: The state.
+        objects: Keys of its objects.
+        queued: Include the items of deques, which are never filled in place.
+    """
+    libraries = frameworks.in_use()
+
+    def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if type(value) in kinds.PLAIN or id(value) in found.nested:
+            return
+        if kinds.is_array(value):
+            yield key, value
+        elif (split := encoding.split(value, libraries)) and split[0]["kind"] != "tree":
+            form, contents = split
+            if form["kind"] not in _FIXED:
+                yield key, value
+            if len(contents) <= encoding.LONG and (queued or not isinstance(value, deque)):
+                items = contents.items() if isinstance(contents, Mapping) else enumerate(contents)
+                for name, item in items:
+                    if type(item) not in kinds.PLAIN:
+                        yield from walk(keys.join(key, name), item)
+
+    held = (key for key in objects if type(found.objects[key]) is Held)
+    return dict(place for key in held for place in walk(key, found.objects[key].state_dict()))
+
+
+class Origins:
+    """Remembers the object that each place held first, without keeping arrays alive."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[Reference, Reference]] = {}
+
+    def note(self, found: Inventory, objects: Iterable[str]) -> None:
+        """Adds the places that are new."""
+        for key, value in places(found, objects).items():
+            if key not in self._first and key not in found.objects and (first := _refer(value)):
+                self._first[key] = first, _refer(_memory_of(value)) or first
+
+    def replaced(self, now: Mapping[str, Any], only_in_use: bool) -> list[str]:
+        """The places that hold another object by now.
+
+        Args:
+            now: The result of `places`.
+            only_in_use: Only those whose first object the program still has a use for, such as a
+                constant or rows of its data.
+        """
+        return [
+            key
+            for key, (first, memory) in self._first.items()
+            if key in now and first() is not now[key] and not (only_in_use and memory() is None)
+        ]
+
+    def shared(self, found: Inventory, now: Mapping[str, Any]) -> dict[str, str]:
+        """For each further place of one object, its home: if possible, where it has always been."""
+
+        def rank(key: str) -> int:
+            if key in found.objects:
+                return 0
+            return 3 if key not in self._first else 1 if self._first[key][0]() is now[key] else 2
+
+        homes: dict[int, str] = {}
+        pairs = [(key, homes.setdefault(id(now[key]), key)) for key in sorted(now, key=rank)]
+        return {key: home for key, home in pairs if key != home}
+
+
+def _memory_of(value: Any) -> Any:
+    """The array of which `value` is a view, or else `value`."""
+    if not kinds.is_array(value):
+        return value
+    base = getattr(value, "base", getattr(value, "_base", None))
+    return value if base is None else base
+
+
+def _refer(value: Any) -> Reference | None:
+    """Python has no weak references to lists and dicts, so those are held if that is cheap."""
+    if kinds.is_array(value):
+        return weakref.ref(value)
+    is_filled = containers.is_record(value) or (type(value) in (list, dict, set) and len(value))
+    return (lambda: value) if is_filled and _is_small(value) else None
+
+
+def _is_small(value: Any) -> bool:
+    if not (split := containers.split(value)):
+        return type(value) in kinds.PLAIN
+    items = split[1].values() if isinstance(split[1], Mapping) else split[1]
+    return len(items) <= encoding.LONG and all(map(_is_small, items))

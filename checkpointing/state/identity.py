@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from checkpointing.format import containers, encoding, keys
 from checkpointing.state import frameworks, kinds
 from checkpointing.state.inventory import Inventory
@@ -30,7 +32,7 @@ def places(found: Inventory, objects: Iterable[str], queued: bool = False) -> di
     def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         if type(value) in kinds.PLAIN or id(value) in found.nested:
             return
-        if kinds.is_array(value):
+        if kinds.is_array(value) or type(value) in (set, bytearray):
             yield key, value
         elif (split := encoding.split(value, libraries)) and split[0]["kind"] != "tree":
             form, contents = split
@@ -56,7 +58,7 @@ class Origins:
         """Adds the places that are new."""
         for key, value in places(found, objects).items():
             if key not in self._first and key not in found.objects and (first := _refer(value)):
-                self._first[key] = first, _refer(_memory_of(value)) or first
+                self._first[key] = first
 
     def replaced(self, now: Mapping[str, Any], only_in_use: bool) -> list[str]:
         """The places that hold another object by now.
@@ -85,20 +87,16 @@ class Origins:
         return {key: home for key, home in pairs if key != home}
 
 
-def _memory_of(value: Any) -> Any:
-    """The array of which `value` is a view, or else `value`."""
-    if not kinds.is_array(value):
-        return value
-    base = getattr(value, "base", getattr(value, "_base", None))
-    return value if base is None else base
-
-
-def _refer(value: Any) -> Reference | None:
-    """Python has no weak references to lists and dicts, so those are held if that is cheap."""
-    if kinds.is_array(value):
-        return weakref.ref(value)
+def _refer(value: Any) -> tuple[Reference, Reference] | None:
+    """References to an object, and to the owner of its memory."""
+    if isinstance(value, np.ndarray):
+        owner = value.base if isinstance(value.base, np.ndarray) else value
+        return weakref.ref(value), weakref.ref(owner)
+    if kinds.is_array(value) and str(value.layout) == "torch.strided":  # others are refused
+        return weakref.ref(value), weakref.ref(value.untyped_storage())
+    # Python has no weak references to lists and dicts, so those are held if that is cheap.
     is_filled = containers.is_record(value) or (type(value) in (list, dict, set) and len(value))
-    return (lambda: value) if is_filled and _is_small(value) else None
+    return (lambda: value, lambda: value) if is_filled and _is_small(value) else None
 
 
 def _is_small(value: Any) -> bool:

@@ -36,7 +36,9 @@ class GeneratorState:
     """A generator's position, or that of the module `random` or `np.random`."""
 
     def __init__(self, value: Any) -> None:
-        self._generator = value.bit_generator if isinstance(value, np.random.Generator) else value
+        self._generator: Any = (
+            value.bit_generator if isinstance(value, np.random.Generator) else value
+        )
 
     def state_dict(self) -> dict[str, Any]:
         if hasattr(self._generator, "getstate"):

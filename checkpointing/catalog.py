@@ -74,7 +74,7 @@ def choose(store: Store, step: Step, ranking: dict[str, str] | None = None) -> i
     if step not in steps:
         listed = ", ".join(map(str, steps[-20:]))
         raise CheckpointError(
-            f"There is no checkpoint {step!r} in {store}. Use 'best' or one of its steps: "
+            f"There is no checkpoint {step!r} in {store}. Use one of its steps: "
             f"{'..., ' * (len(steps) > 20)}{listed}."
         )
     return int(step)

@@ -86,6 +86,12 @@ def find(location: Location, step: catalog.Step = None) -> Saved:
                 store = around  # what tf.train.latest_checkpoint makes of our folders
             elif name in catalog.stock_prefixes(around):
                 return _open_stock(around, name)
+        if os.path.isfile(store.address):
+            raise CheckpointError(
+                f"{location} is a file of no known kind. Give a checkpoint's folder, its .index "
+                "file, or a .safetensors or .npz file. In Python, warm_start also takes .keras and "
+                ".h5 files."
+            )
 
         store = catalog.find_checkpoints(store)
         if catalog.is_single(store):

@@ -12,7 +12,10 @@ import numpy as np
 from checkpointing.errors import DamagedError, MismatchError, mismatch
 from checkpointing.state.inventory import Inventory
 
-_REMEDY = "Keras loads a file by the structure of the model, so build the model that was saved."
+_REMEDY = (
+    "Keras loads a file by the structure of the model, so build the model that was saved, or name "
+    "each layer that differs in `skip`, by a key such as model/layers/2."
+)
 
 
 def choose_model(state: Mapping[str, Any], live: Inventory, name: str | None, where: str) -> str:
@@ -44,7 +47,8 @@ def read(path: Path, live: Inventory, key: str, lenient: bool, where: str) -> di
     except (OSError, zipfile.BadZipFile) as error:
         raise DamagedError(f"{where} is damaged, or is no Keras file: {error}") from error
     except (ValueError, KeyError) as error:
-        raise mismatch(where, [(key, " ".join(str(error).split())[:600])], _REMEDY) from error
+        cause = " ".join(str(error).partition("Target variable:")[0].split())  # values follow
+        raise mismatch(where, [(key, cause[:600])], _REMEDY) from error
     finally:
         for layer in live.parts.values():  # these have made copies of the values in the file
             if isinstance(layer, keras.layers.Normalization) and layer.built:

@@ -84,8 +84,9 @@ def test_a_keras_file_loads_whole_or_with_layers_skipped_or_not_at_all(tmp_path,
     wider = make(classes=5)
     before = wider(x).numpy()
     for skip in ((), "model/layers/0"):
-        with pytest.raises(MismatchError):
+        with pytest.raises(MismatchError, match="each layer that differs in `skip`") as refused:
             warm_start({"model": wider}, file, skip=skip)
+        assert "value=" not in str(refused.value)
         np.testing.assert_equal(wider(x).numpy(), before)
     warm_start({"model": wider, "other": fresh}, file, skip="model/layers/3", rename={"": "model"})
     np.testing.assert_equal(weights(wider)[:-2], weights(model)[:-2])

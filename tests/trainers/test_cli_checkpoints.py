@@ -142,7 +142,7 @@ def test_export_writes_the_chosen_weights(run, command):
         (["export", ".", "--output", "w.npz", "--ema"], "no moving average"),
         (["list", "nowhere"], "no checkpoint in nowhere"),
         (["verify", "no/where"], "no checkpoint in no/where"),
-        (["show", "checkpoints/checkpoint"], "is a file"),
+        (["show", "checkpoints/checkpoint"], "is a file of no known kind. Give a checkpoint's"),
         (["show", ".", "--step", 5], "10, 20, 60"),
         (["average", ".", "--output", "checkpoints"], "already holds"),
         (["average", ".", "--output", "new", "--last", 4], "needs 4 checkpoints"),

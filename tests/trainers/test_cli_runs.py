@@ -70,7 +70,7 @@ def test_names_are_shown_literally(tmp_path, capsys):
 def test_mistakes_get_one_line(root, capsys, command):
     (root / "empty").mkdir()
     cases = [([root / "no"], "no folder"), ([root / "empty"], "no event files")]
-    for args, message in [*cases, ([root, "--tag", "los"], "'loss'")]:
+    for args, message in [*cases, ([root, "--tag", "los"], "loss, ")]:
         assert main([command, *map(str, args)]) == 1
         (line,) = capsys.readouterr().err.splitlines()
         assert message in line
@@ -91,3 +91,26 @@ def test_thin_says_what_it_kept(root, capsys):
     assert main(["thin", str(root / "a"), "--output", str(root / "small"), "--points", "2"]) == 0
     assert capsys.readouterr().out == "eval: kept 2 of 2 points\ntrain: kept 4 of 5 points\n"
     assert table(capsys, root / "small")[2] == ["small", "30", "0.25", "0.5", "2", "2"]
+
+
+def test_a_tag_that_matches_nothing_gets_a_plain_list(root, capsys):
+    assert main(["runs", str(root), "--tag", "acuracy"]) == 1
+    assert "there are accuracy, eval/accuracy, loss, " in capsys.readouterr().err
+
+
+def test_the_folder_of_all_runs_in_place_of_one_names_those_in_it(root, capsys):
+    (root / "a/config.json").write_text("{}")
+    assert main(["predict", str(root)]) == 1
+    assert capsys.readouterr().err.endswith(f"The runs in it are {root / 'a'}.\n")
+
+
+def test_diff_points_to_a_command_that_shows_the_hidden_points(tmp_path, capsys):
+    tf = pytest.importorskip("tensorflow")
+    for attempt, steps in enumerate((5, 2)):
+        writer = tf.summary.create_file_writer(str(tmp_path), filename_suffix=str(attempt))
+        with writer.as_default():
+            for step in range(steps):
+                tf.summary.scalar("loss", 1.0, step=step)
+        writer.close()
+    main(["diff", str(tmp_path), str(tmp_path)])
+    assert re.search(r"^Warning: 5 points .* `stepkeeper export --raw`", capsys.readouterr().err)

@@ -47,7 +47,7 @@ def list_(path: PathArg, /) -> int:
 
 
 def show(path: PathArg, /, step: StepArg = None) -> int:
-    """Show the keys, shapes and types in one checkpoint, ours or a stock one.
+    """Show the keys, shapes and types in one checkpoint. It may be a stock one.
 
     Args:
         path: A run's folder, a folder of checkpoints, or one checkpoint.
@@ -137,7 +137,7 @@ def export(
     only: Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY...")] = (),
     ema: tyro.conf.FlagCreatePairsOff[bool] = False,
 ) -> int:
-    """Write a checkpoint's weights, without optimizer or random state, into one file.
+    """Write a checkpoint's weights into one file. It has no optimizer or random state.
 
     Args:
         path: A run's folder, a folder of checkpoints, or one checkpoint.

@@ -2,12 +2,15 @@
 
 import collections
 import itertools
+import sys
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
 import tyro
 
+from trainers.cli.advice import for_command
 from trainers.cli.experiments import Run, printable
 from trainers.cli.flags import parse
 from trainers.runs.diff import diff
@@ -29,7 +32,12 @@ class Flags:
 
 def main(args: list[str]) -> int:
     flags = parse(Flags, args, "diff")
-    found = diff(flags.run, flags.other)
+    with warnings.catch_warnings(record=True) as caught:
+        found = diff(flags.run, flags.other)
+    for warning in caught:  # This command has no --raw to point to.
+        advice = "To see them, use `stepkeeper export --raw`"
+        text = for_command(warning.message).replace("To keep them, use --raw", advice)
+        print(f"Warning: {text}", file=sys.stderr)
 
     def section(title: str, lines: Mapping[str, str], otherwise: str = "") -> None:
         if lines or otherwise:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import posixpath
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,7 +85,8 @@ def matching(what: str, patterns: Sequence[str], names: Iterable[str]) -> set[st
     for pattern in patterns:
         found = {name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)}
         if not found:
-            raise ValueError(f"No {what} matches {pattern!r}; there are {sorted(known)!s:.400}.")
+            listed = textwrap.shorten(", ".join(sorted(known)), 400, placeholder=" ...") or "none"
+            raise ValueError(f"No {what} matches {pattern!r}; there are {printable(listed)}.")
         chosen |= found
     return chosen if patterns else known
 

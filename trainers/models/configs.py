@@ -45,11 +45,11 @@ def read(folder: RunFolder) -> dict[str, Any]:
     if not (folder.is_remote or os.path.isdir(folder / "")):
         if os.path.exists(folder.location):
             raise NotADirectoryError(f"{folder} is a file; first {remedy}.")
-        runs = sorted(Path(folder.location).parent.glob("*/config.json"))[:5]
-        nearby = f" The runs beside it are {', '.join(str(run.parent) for run in runs)}."
-        raise FileNotFoundError(f"There is no folder {folder}; {remedy}.{nearby if runs else ''}")
+        nearby = _runs_in(Path(folder.location).parent, "beside")
+        raise FileNotFoundError(f"There is no folder {folder}; {remedy}.{nearby}")
     if (content := folder.read("config.json")) is None:
-        raise ValueError(f"{folder} has no config.json; {remedy}.")
+        inside = _runs_in(Path(folder.location), "in")
+        raise ValueError(f"{folder} has no config.json; {remedy}.{inside}")
     try:
         recorded = json.loads(content)
     except ValueError as error:
@@ -71,6 +71,11 @@ def revive(kind: type, recorded: dict[str, Any], folder: RunFolder) -> Any:
         if isinstance(value, str) and Path in (hints[key], *typing.get_args(hints[key])):
             values[key] = Path(value)
     return kind(**values)
+
+
+def _runs_in(folder: Path, where: str) -> str:
+    runs = [str(config.parent) for config in sorted(folder.glob("*/config.json"))[:5]]
+    return f" The runs {where} it are {', '.join(runs)}." if runs else ""
 
 
 def _check(recorded: dict[str, Any], hints: dict[str, Any], folder: RunFolder) -> None:

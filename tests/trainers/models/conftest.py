@@ -8,11 +8,16 @@ from trainers import models
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
+def unbroken_runs(tmp_path_factory):
+    return functools.cache(lambda name: cases.train(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def trained(unbroken_runs):
     """Gives a model's `Unbroken` run, which is trained once for all tests. They only read it."""
     # As the command does. It changes some kernels, so it must not come between two builds.
     tf.config.experimental.enable_op_determinism()
-    return functools.cache(lambda name: cases.train(name, tmp_path_factory.mktemp(name)))
+    return unbroken_runs
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -23,6 +23,16 @@ def draws_globally(epochs: Epochs) -> bool:
 
 def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
     """What can be told as soon as an epoch's first batch has been read."""
+    yield from _races(epochs, reader)
+    if epochs.repeats_noise and not epochs.can_renew_noise:
+        yield (
+            "The data draws from tf.random in a map, and gets the same numbers in every epoch. "
+            "Draw from a tf.random.Generator or a Keras layer there, or augment in the step."
+        )
+
+
+def _races(epochs: Epochs, reader: Reader) -> Iterator[str]:
+    """The reasons why even two unbroken runs differ."""
     if pipeline := epochs.pipeline:
         python_draws = len(epochs.drawing) > len(pipeline.variables)
         yield from pipeline.hazards(python_draws=python_draws)
@@ -32,18 +42,12 @@ def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
             "which batch gets which, and no two runs are the same. Give the PyDataset workers=1 "
             "or use_multiprocessing=True, or augment in the step."
         )
-    if epochs.repeats_noise and not epochs.can_renew_noise:
-        yield (
-            "The data draws from tf.random in a map, and gets the same numbers in every epoch. "
-            "Draw from a tf.random.Generator or a Keras layer there, or augment in the step."
-        )
 
 
-def explain_difference(epochs: Epochs, step: int | None) -> str:
+def explain_difference(epochs: Epochs, reader: Reader, step: int | None) -> str:
     """For batches whose fingerprints are not the saved ones."""
     start = f"The data at step {step} is not what it was before, so the resume is not exact."
-    pipeline = epochs.pipeline
-    if pipeline and (known := next(pipeline.hazards(python_draws=draws_globally(epochs)), None)):
+    if known := next(_races(epochs, reader), None):
         return f"{start} {known}"
     if epochs.is_function or epochs.is_opaque or epochs.runs_python:
         return (

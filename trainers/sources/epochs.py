@@ -131,7 +131,7 @@ class Epochs:
         has_memory = self.has_memory and not isinstance(self.data, Iterator)
         whole = draws or (has_memory and not has_start)
         for done in range(0 if needs_first else self._next, epoch):
-            if not (whole or has_memory or (needs_first and not done)):
+            if not (draws or has_memory or (needs_first and not done)):
                 break
             progress(done)
             reader = self._begin(done, None if done else self._known[0][0])
@@ -144,6 +144,7 @@ class Epochs:
                 self.finish()
                 moved = carried.changed(self.generators, before) or (drew and reader.has_threads)
                 whole &= bool(moved) or (not by_index and bool(self._attributes.moved(attributes)))
+                draws &= drew or whole  # A sampler may draw its whole order with the first batch.
             elif isinstance(reader, PyDatasetReader):
                 reader.end_epoch()
                 self._attributes.compare(last=True)

@@ -64,7 +64,7 @@ class StreamSource(Source):
             self._open(self.epoch + 1)
             self.epoch, self.taken, self.between_epochs = self.epoch + 1, 0, False
             if self.epoch == 0 and self._origin not in ("", self._first):
-                self._tell(diagnosis.explain_difference(self.epochs, 0))
+                self._tell(diagnosis.explain_difference(self.epochs, self._reader, 0))
             self._origin = self._first if self.epoch == 0 else self._origin
         return self._reader.batch
 
@@ -264,6 +264,6 @@ class StreamSource(Source):
         elif pipeline and notes.get("sizes", pipeline.sizes) not in (None, pipeline.sizes):
             self._tell(diagnosis.explain_sizes(notes["sizes"], pipeline.sizes))
         elif not same:
-            self._tell(diagnosis.explain_difference(self.epochs, self._step))
+            self._tell(diagnosis.explain_difference(self.epochs, self._reader, self._step))
         elif is_fixed and length is None:
             self._expected_length = was

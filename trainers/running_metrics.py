@@ -31,7 +31,8 @@ class RunningMetrics(Mapping[str, keras.Variable]):
             if any(np.any(variable.numpy()) for variable in metric.variables):
                 result = metric.result()
                 results = result if isinstance(result, Mapping) else {metric.name: result}
-                means = means | {key: float(results[key]) for key in means if key in results}
+                known = means.keys() & results.keys()
+                means = means | {key: float(np.squeeze(results[key])) for key in known}
         return means
 
     def _variables(self) -> dict[str, keras.Variable]:

@@ -26,6 +26,14 @@ def test_an_evaluator_gives_what_evaluate_does(wrap):
     assert Evaluator(wrap(model), DATA)() == pytest.approx(expected)
 
 
+def test_a_metric_with_one_class_is_a_number():
+    model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "mse", metrics=[keras.metrics.F1Score(threshold=0.5)])
+    data = dataset(y=(Y[:, None] > 0).astype("float32")).batch(8)
+    expected = model.evaluate(data, verbose=0)[1].item()
+    assert Evaluator(model.test_step, data)()["f1_score"] == pytest.approx(expected)
+
+
 def test_a_step_that_returns_the_mean_of_each_batch_is_still_averaged():
     class Plain(keras.Model):
         def test_step(self, batch):

@@ -21,10 +21,10 @@ from keras.callbacks import (
     TensorBoard,
 )
 
-from checkpointing import Inventory
 from trainers.fitting import files, keras_internals
 from trainers.fitting.attributes import Attributes
 from trainers.fitting.steps import Logs
+from trainers.fitting.surroundings import Surroundings
 from trainers.folder import RunFolder
 
 _BATCH_BEGIN = ("on_batch_begin", "on_train_batch_begin")
@@ -87,27 +87,47 @@ class Callbacks:
         self._all = CallbackList(callbacks, True, bar, model, **params).callbacks
         self.history = model.history
         self._bars = [x for x in self._all if type(x) is ProgbarLogger]
-        self._others = [x for x in self._all if x not in self._bars]
-        self.want_train_batches = any(_listens(x, _TRAIN_BATCH) for x in self._others)
-        self.want_batch_begins = any(_listens(x, _BATCH_BEGIN) for x in self._others)
-        self.want_test_batches = any(_listens(x, _TEST_BATCH) for x in self._others)
+        others = [x for x in self._all if x not in self._bars]
+        self.want_train_batches = any(_listens(x, _TRAIN_BATCH) for x in others)
+        self.want_batch_begins = any(_listens(x, _BATCH_BEGIN) for x in others)
+        self.want_test_batches = any(_listens(x, _TEST_BATCH) for x in others)
         self._best_files = files.BestFiles(self._all, folder)
+        self._named = _by_name(self._all)
         self._attributes = {
-            name: Attributes(callback, _not_state(callback)) for name, callback in self._named()
+            name: Attributes(callback, _not_state(callback))
+            for name, callback in self._named.items()
+            if callback not in self._bars
         }
+        self._surroundings: dict[str, Surroundings] = {}
         self._warned: set[str] = set()
         for swap in self._of(SwapEMAWeights):
             # In what it takes for the last epoch, it drops weights that a longer run would need.
             swap.set_params(params | {"epochs": 0})
 
     @property
-    def append_to_files(self) -> bool:
-        return any(logger.append for logger in self._of(CSVLogger))
+    def name_variables(self) -> bool:
+        return any(outside.names_variables for outside in self._surroundings.values())
+
+    @property
+    def have_set_values(self) -> bool:
+        """Whether one has changed a value outside itself, which the data may read."""
+        return any(outside.has_set_values for outside in self._surroundings.values())
+
+    def need_first_save(self, *, follows: bool) -> bool:
+        """Whether a restart could not start afresh once they have written.
+
+        It must know where this run's rows begin. And a call that `follows` another may start from
+        the file that its own ModelCheckpoint overwrites.
+        """
+        appends = any(logger.append for logger in self._of(CSVLogger))
+        return appends or (follows and bool(self._of(ModelCheckpoint)))
 
     def call(self, hook: str, *args: Any) -> None:
         """Calls a method of each callback. They share the logs, and may add to them."""
-        for callback in self._all:
-            getattr(callback, hook)(*args)
+        for name, callback in self._named.items():
+            outside = self._surroundings.get(name)
+            with outside.watching() if outside else contextlib.nullcontext():
+                getattr(callback, hook)(*args)
         self._best_files.note()
 
     def show(self, hook: str, *args: Any) -> None:
@@ -118,11 +138,15 @@ class Callbacks:
     def begin(self, saved: Mapping[str, Any]) -> None:
         """Calls `on_train_begin`. It wipes state, so `load_state_dict` must come after it."""
         logs: Logs = {}
-        for name, callback in self._named(bar=True):
+        for name, callback in self._named.items():
             if not (isinstance(callback, CSVLogger) and name in saved):
                 callback.on_train_begin(logs)
-        for attributes in self._attributes.values():
+        for name, attributes in self._attributes.items():
             attributes.prepare()
+            if not _has_state_dict(self._named[name]):
+                self._surroundings[name] = Surroundings(self._named[name])
+                if "outside" in saved.get(name, ()):  # Now too, as the data is opened next.
+                    self._surroundings[name].load_state_dict(saved[name]["outside"])
 
     def end(self, logs: Logs | None, *, in_last_epoch: bool) -> None:
         """Leaves the model as `Model.fit` would. None of this is saved."""
@@ -140,10 +164,10 @@ class Callbacks:
                 callback.on_train_end({})
 
     @contextlib.contextmanager
-    def undone_on(self, error: type[BaseException], found: Inventory) -> Iterator[None]:
+    def undone_on(self, error: type[BaseException], known: set[int]) -> Iterator[None]:
         """Puts back what a validation has changed, if that is cut short."""
-        names = [name for name, callback in self._named() if _listens(callback, _TEST)]
-        before = {name: self._state_of(name, found, unchanged_too=True) for name in names}
+        names = [name for name in self._attributes if _listens(self._named[name], _TEST)]
+        before = {name: self._state_of(name, known, unchanged_too=True) for name in names}
         try:
             yield
         except error:
@@ -151,12 +175,20 @@ class Callbacks:
                 self._load(name, state)
             raise
 
-    def state_dict(self, found: Inventory) -> dict[str, Any]:
-        """Leaves out what is `found` in the run's state."""
-        return {name: self._state_of(name, found) for name in self._attributes}
+    @contextlib.contextmanager
+    def keeping_surroundings(self, known: set[int]) -> Iterator[None]:
+        """For data that repeats its own changes to something that a callback changes too."""
+        before = [(x, x.state_dict(known)) for x in self._surroundings.values() if x.has_set_values]
+        yield
+        for outside, state in before:
+            outside.load_state_dict(state)
+
+    def state_dict(self, known: set[int]) -> dict[str, Any]:
+        """Leaves out the variables and generators whose ids are `known`."""
+        return {name: self._state_of(name, known) for name in self._attributes}
 
     def load_state_dict(self, saved: Mapping[str, Any], next_epoch: int) -> None:
-        for name, callback in self._named():
+        for name, callback in self._named.items():
             if name in saved:
                 if isinstance(callback, CSVLogger):
                     files.resume_csv(callback, saved[name]["file"].tobytes(), next_epoch)
@@ -164,13 +196,15 @@ class Callbacks:
         self._best_files.resume()
 
     def _state_of(
-        self, name: str, found: Inventory, *, unchanged_too: bool = False
+        self, name: str, known: set[int], *, unchanged_too: bool = False
     ) -> dict[str, Any]:
-        callback = dict(self._named())[name]
+        callback = self._named[name]
         if _has_state_dict(callback):
             state = {"own": copy.deepcopy(callback.state_dict())}
         else:
-            state = self._attributes[name].state_dict(found, unchanged_too=unchanged_too)
+            state = self._attributes[name].state_dict(known, unchanged_too=unchanged_too)
+            state["outside"] = self._surroundings[name].state_dict(known)
+            state["lost"] += state["outside"].pop("lost")
         if isinstance(callback, CSVLogger):
             state["file"] = np.frombuffer(files.read_csv(callback), np.uint8)
         if (lost := state.pop("lost", ())) and name not in self._warned:
@@ -183,21 +217,26 @@ class Callbacks:
         return state
 
     def _load(self, name: str, state: Mapping[str, Any]) -> None:
-        callback = dict(self._named())[name]
+        callback = self._named[name]
         if "own" not in state:
             self._attributes[name].load_state_dict(state)
         elif _has_state_dict(callback):
             callback.load_state_dict(state["own"])
-
-    def _named(self, *, bar: bool = False) -> Iterator[tuple[str, Any]]:
-        """By class, so that other callbacks can come and go between restarts."""
-        seen: collections.Counter[str] = collections.Counter()
-        for callback in self._all if bar else self._others:
-            seen[name := type(callback).__name__] += 1
-            yield name if seen[name] == 1 else f"{name} #{seen[name]}", callback
+        if "outside" in state and name in self._surroundings:
+            self._surroundings[name].load_state_dict(state["outside"])
 
     def _of(self, kind: Any) -> list[Any]:
         return [callback for callback in self._all if isinstance(callback, kind)]
+
+
+def _by_name(callbacks: list[Callback]) -> dict[str, Any]:
+    """By class, so that other callbacks can come and go between restarts."""
+    seen: collections.Counter[str] = collections.Counter()
+    named = {}
+    for callback in callbacks:
+        seen[name := type(callback).__name__] += 1
+        named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = callback
+    return named
 
 
 def _has_state_dict(callback: Callback) -> bool:

@@ -29,7 +29,7 @@ class Curves:
         """That of the model if it knows its inputs, else that of the whole compiled step."""
         model = self._state["model"]
         if getattr(model, "inputs", None) and not model.run_eagerly:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(Exception):  # Its layers may need more than plain tensors.
                 return self._train.graph(model)
         if of_step is not None:
             self._train.graph(of_step)

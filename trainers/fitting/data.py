@@ -18,6 +18,12 @@ import tensorflow as tf
 from trainers.fitting import keras_internals
 from trainers.seeding import derive_seed, temporary_seeds
 from trainers.sources import Arrays
+from trainers.sources.arrays import Batching
+from trainers.sources.batches import fingerprint
+from trainers.sources.pipeline import walk
+from trainers.sources.tf_internals import argument
+
+_SAMPLE_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +43,22 @@ class Data:
     steps: int | None
     length: int | None
     spec: Any = None
+
+    def identity(self) -> Any:
+        """As much as is known of the contents without reading a batch."""
+        if isinstance(self.batches, Arrays):
+            return Batching(self.batches, self.seed).table.digests
+        stages = walk(self.batches) if isinstance(self.batches, tf.data.Dataset) else ()
+        return [
+            (argument(stage, "count"), [*map(_sample, argument(stage, "tensors") or ())])
+            for stage, _ in stages
+        ]
+
+
+def _sample(tensor: tf.Tensor) -> str:
+    if tensor.dtype == tf.variant or not tensor.shape.rank:
+        return ""
+    return fingerprint(tensor[:: len(tensor) // _SAMPLE_ROWS + 1])
 
 
 def adapt(

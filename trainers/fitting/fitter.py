@@ -14,6 +14,7 @@ from checkpointing import Checkpoint, Inventory
 from trainers.errors import NonFiniteError, TrainingError
 from trainers.fitting import curves, keras_internals
 from trainers.fitting.callbacks import Callbacks
+from trainers.fitting.constants import Constants
 from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.plan import Plan
 from trainers.fitting.steps import Logs, Step
@@ -28,6 +29,7 @@ from trainers.trainer import Trainer
 
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
 _HOOKS = ("on_train_begin", "on_epoch_begin", *_BATCH_HOOKS, "on_test_begin", "on_epoch_end")
+_MANY_TRACES = 10
 
 
 class _Latest(Progress):
@@ -41,13 +43,24 @@ class _Latest(Progress):
         super().__init__()
         self.step = first_step
         self.diverged_at: int | None = None
+        self._latest: dict[str, float] = {}
 
     def add(self, count: int, results: dict[str, list[float]], exempt: Collection[str]) -> None:
         finite = list(map(math.isfinite, results.get("loss", ())))
         if self.diverged_at is None and not all(finite):
             self.diverged_at = self.step + 1 + finite.index(False)
         super().add(count, {}, exempt)
-        self._logged = {key: values[-1] for key, values in results.items()}
+        self._latest = {key: values[-1] for key, values in results.items()}
+
+    def means(self) -> dict[str, float]:
+        return dict(self._latest)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"train": self._latest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._latest = state["train"]
 
 
 class Fitter(Trainer):
@@ -82,12 +95,13 @@ class Fitter(Trainer):
         )
         self._metric = self._ranked_by
         self._validation = plan.validation and Validation(
-            model, plan.validation, mode, strategy, self._placement, self._console
+            model, plan.validation, mode, strategy, self._placement, self._console, self._source
         )
         self.sources = [self._source, *([self._validation.source] if self._validation else [])]
         params = {"verbose": plan.verbose, "epochs": plan.epochs, "steps": plan.data.length}
         self.callbacks = Callbacks(plan.callbacks, model, params, self._folder, self._console.warn)
         self._curves = curves.Curves(self.state, self.writer, self.eval_writer)
+        self._constants, self._retraces = Constants(model), 0
         self._graph: tf.Graph | None = None
         self._shared_logs: Logs = {}
         self._holders: list[dict[str, Any]] = []
@@ -105,23 +119,32 @@ class Fitter(Trainer):
         return _Latest(self._plan.call.first_step)
 
     def _record(self, found: Inventory) -> dict[str, Any]:
+        known = self._saved_elsewhere(found)
         own = self._plan.state_dict() | {
             "epochs": finished_epochs(self._source),
-            "callbacks": self.callbacks.state_dict(found) if self._plan.call.logdir else {},
+            "callbacks": self.callbacks.state_dict(known) if self._plan.call.logdir else {},
+            "constants": self._constants.state_dict(),
             "validation": self._validation and self._validation.position,
             "stop_training": bool(self._model.stop_training),
             "logs": self.logs,
         }
         return super()._record(found) | {"fit": own}
 
+    def _saved_elsewhere(self, found: Inventory) -> set[int]:
+        of_data = [x for source in self.sources for x in (*source.generators, *source.shared)]
+        return set(map(id, [*(found.variables | found.objects).values(), *of_data]))
+
     def _start_from(self, checkpoint: Checkpoint | None) -> None:
         saved = checkpoint.state_dict(RECORD).get("fit") if checkpoint else None
-        if checkpoint and (changes := self._plan.compare(saved)):
+        if not checkpoint:
+            self._plan.call.forget_other_model()
+        elif changes := self._plan.compare(saved):
             self._console.say(f"Continuing with changed settings: {changes}.")
         self._model.stop_training = False
         # First, so that what it does to the model is not done again to the restored one.
         with self._calling("on_train_begin"):
             self.callbacks.begin(saved["callbacks"] if saved else {})
+        self._constants.load_state_dict(saved.get("constants", {}) if saved else {})
         super()._start_from(checkpoint)
         if saved is None:
             self._curves.write_graph(self._graph)
@@ -183,12 +206,17 @@ class Fitter(Trainer):
     def _run_steps(self, target: Target) -> None:
         model, source, callbacks = self._model, self._source, self.callbacks
         if source.is_behind:
-            with self._signals.abandoning():
+            known = self._saved_elsewhere(Inventory(self._state))
+            with callbacks.keeping_surroundings(known), self._signals.abandoning():
                 source.catch_up()
         if source.between_epochs or not source.taken:
-            if callbacks.append_to_files and self._checkpointer.saved_step is None:
-                self._save_if_due(forced=True)  # A restart must know where this run's rows start.
+            needs_save = callbacks.need_first_save(follows=self._plan.call.number > 1)
+            if needs_save and self._checkpointer.saved_step is None:
+                self._save_if_due(forced=True)
+                self._checkpointer.wait()
             self._call("on_epoch_begin", finished_epochs(source), {})
+            if source.is_steered and not source.between_epochs:
+                source.start_again()  # Its first batch was read before that call.
         source.prepare()
         # Like Keras, it looks at `stop_training` after each group of batches.
         by_group = callbacks.want_train_batches or model.stop_training
@@ -231,8 +259,9 @@ class Fitter(Trainer):
         before = self._snapshot()
         try:
             with (
-                self.callbacks.undone_on(Abandoned, before.inventory),
+                self.callbacks.undone_on(Abandoned, self._saved_elsewhere(before.inventory)),
                 self._calling("on_test_begin"),
+                self._validation.source.undone_on(Abandoned),
             ):
                 return self._validation.run(
                     self.callbacks, self._poll_signals, self._tracer.revision
@@ -251,19 +280,36 @@ class Fitter(Trainer):
         moment = self._progress.step * len(_HOOKS) + _HOOKS.index(hook)
         if self._engine.calls_python and hook not in _BATCH_HOOKS:
             self._tracer.notice_steps(Inventory(self._state))
-        before = self._attributes()
+        before, constants = self._attributes(), self._constants.read()
         with self._randomness.seeded("callbacks", moment, host=not self._source.runs_python):
             yield
         if self._model.optimizer is not self.state["optimizer"]:
             raise TrainingError(
                 f"A callback has compiled the model in {hook}. Do that between two calls of fit."
             )
+        for source in self.sources:
+            source.notice(self.callbacks.name_variables, self.callbacks.have_set_values)
+        if (changed := self._constants.notice(constants)) and self._graph is not None:
+            self._trace_again(changed[0])
         # A walk of the state would take longer than a small step.
-        if hook not in _BATCH_HOOKS or any(map(operator.is_not, before, self._attributes())):
+        looks = changed or hook not in _BATCH_HOOKS
+        if looks or any(map(operator.is_not, before, self._attributes())):
             found = Inventory(self._state)
+            if changed:  # Those are saved, which the tracer does not know.
+                self._tracer.notice(self._state, found)
             self._tracer.notice_observer("A callback", self._state, found)
             kinds = keras.Layer | keras.Optimizer | tf.Module
             self._holders = [vars(x) for x in found.parts.values() if isinstance(x, kinds)]
+
+    def _trace_again(self, name: str) -> None:
+        self._tracer.invalidate()
+        self._retraces += 1
+        if self._retraces == _MANY_TRACES:
+            self._console.warn(
+                f"A callback keeps changing {name}, and each time the step is traced again, "
+                "which is slow. Keep that value in a keras.Variable.",
+                UserWarning,
+            )
 
     def _attributes(self) -> list[Any]:
         return [value for holder in self._holders for value in holder.values()]

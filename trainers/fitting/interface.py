@@ -113,6 +113,7 @@ def fit(
         "class_weight": class_weight,
     }
     data = adapt(x, y, sample_weight, seed=seed, steps=steps_per_epoch, **batching)
+    call.note_start(model, data)
     validation = None
     if validation_data is not None:
         validation = adapt(

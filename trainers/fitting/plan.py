@@ -60,4 +60,10 @@ class Plan:
                 f"{run} has other settings: {changes}. Use another logdir, or go on with "
                 "allow_changes=True."
             )
+        if (unlike := self.call.unlike_other_model()) and not self.allow_changes:
+            raise TrainingError(
+                f"{run} is that of another model of this process, and this one starts with "
+                f"{' and '.join(unlike)}. Give each model, fold or trial its own logdir. To put "
+                "that run into this model and go on with it, use allow_changes=True."
+            )
         return changes

@@ -33,10 +33,11 @@ class Validation:
         strategy: tf.distribute.Strategy | None,
         placement: Placement,
         listener: Listener,
+        training: KerasEpochs,
     ) -> None:
         self._model = model
         self._step = Step(model, trains=False)
-        self.source: Any = KerasEpochs(data, listener, placement.own_rows)
+        self.source: Any = KerasEpochs(data, listener, placement.own_rows, beside=training)
         randomness = Randomness(data.seed, strategy)
         self._engine = Engine(self._step.function, mode, placement, randomness, [])
         self._revision: int | None = None
@@ -64,7 +65,7 @@ class Validation:
             between_batches()
             if not callbacks.want_test_batches:
                 latest = self._run_batches(self._clock.loop_length)
-            elif model.stop_evaluating:
+            elif model.stop_evaluating and source.taken:
                 self._skip_the_rest()
             else:
                 callbacks.call("on_test_batch_begin", source.taken, {})

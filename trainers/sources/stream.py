@@ -200,12 +200,14 @@ class StreamSource(Source):
         # A loader's own state says which epoch it is in, so its first batch need not be that one.
         is_loader = isinstance(reader, LoaderReader) and not isinstance(reader, PyDatasetReader)
         marks = notes.get("marks", [])
-        same = bool(marks and is_loader) or notes.get("first", self._first) == self._first
+        same = bool(marks and is_loader) or notes.get("first") in (None, self._first)
         if marks and (same or is_loader):
             same = any(reader.jump(mark) for mark in marks)
             if isinstance(reader, LoaderReader):
                 reader.adopt(marks)
                 self._first = notes["first"]
+        # Without a first batch on record, the program may have changed the data since the epoch.
+        same |= self.between_epochs and notes.get("first", "") is None
         declared = batches.length(epochs.current)
         if not self.between_epochs:
             self._skip_to(self.taken, notes.get("why_no_marks"))

@@ -248,12 +248,15 @@ def test_a_callback_that_is_used_again_after_a_failure_keeps_its_state(tmp_path)
 
 def test_a_callback_whose_state_cannot_be_saved_is_named(tmp_path):
     seen = []
-    lost = [Doubling(), callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: seen.append(epoch))]
+    lost = [
+        Doubling(),
+        callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: seen.append(object())),
+    ]
     with pytest.warns(ResumeWarning) as caught:
         our_fit(classifier(), x=X, y=Y, epochs=2, callbacks=lost, logdir=tmp_path)
     assert [str(w.message).partition(",")[0] for w in caught if w.category is ResumeWarning] == [
         "The callback Doubling changes inner",
-        "The callback LambdaCallback changes on_epoch_end",
+        "The callback LambdaCallback changes seen",
     ]
 
 

@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -26,9 +27,14 @@ class Reference(NamedTuple):
 
     label: str
     get: Callable[[], Any]
+    set: Callable[[Any], None]
     owners: tuple
     names: frozenset[str]
     read: frozenset[str]
+
+    @property
+    def can_be_set(self) -> bool:
+        return self.set is not _fixed
 
     @property
     def is_read(self) -> bool:
@@ -62,19 +68,24 @@ def _in_function(
     function: Any, owner: Any, owners: tuple, seen: set, depth: int
 ) -> Iterator[Reference]:
     names, used, read = _names(function.__code__)
-    getters: dict[str, Callable] = {n: functools.partial(function.__globals__.get, n) for n in used}
+    places = {name: _entry(function.__globals__, name) for name in used}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        getters[name] = functools.partial(contents, cell)
-    for name, get in getters.items():
-        yield from _at(Reference(name, get, (), names, read), seen, depth)
+        write = functools.partial(setattr, cell, "cell_contents")
+        places[name] = functools.partial(contents, cell), write
+    for name, place in places.items():
+        yield from _at(Reference(name, *place, (), names, read), seen, depth)
     if owner is not None:
-        itself = Reference(type(owner).__name__, lambda: owner, owners, names, read)
+        itself = Reference(type(owner).__name__, lambda: owner, _fixed, owners, names, read)
         yield from _at(itself, seen, depth)
+
+
+def _fixed(value: Any) -> None:
+    raise TypeError("The object whose method is called cannot be replaced.")
 
 
 def _at(reference: Reference, seen: set, depth: int) -> Iterator[Reference]:
     yield reference
-    label, get, owners, names, read = reference
+    label, get, _, owners, names, read = reference
     value = get()
     yield from _in_callable(value, owners, seen, depth)
     is_library = isinstance(value, types.ModuleType) and not _is_the_users(value)
@@ -86,10 +97,18 @@ def _at(reference: Reference, seen: set, depth: int) -> Iterator[Reference]:
         if isinstance(function := getattr(member, "fget", member), types.FunctionType):
             yield from _in_callable(types.MethodType(function, value), owners, seen, depth)
         elif name in entries and not _is_trainers(value):
-            get = functools.partial(entries.get, name)
-            yield from _at(
-                Reference(f"{label}.{name}", get, (*owners, value), names, read), seen, depth - 1
+            found = Reference(
+                f"{label}.{name}", *_entry(value, name), (*owners, value), names, read
             )
+            yield from _at(found, seen, depth - 1)
+
+
+def _entry(holder: Any, name: str) -> tuple[Callable, Callable]:
+    """Functions that get and set an entry of a dict, or an attribute."""
+    entries = holder if isinstance(holder, Mapping) else vars(holder)
+    if isinstance(holder, type):
+        return functools.partial(entries.get, name), functools.partial(setattr, holder, name)
+    return functools.partial(entries.get, name), functools.partial(operator.setitem, entries, name)
 
 
 @functools.lru_cache(maxsize=1024)

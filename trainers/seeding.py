@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import operator
 import random
+import sys
 from collections.abc import Iterator
 
 import keras
@@ -14,10 +15,15 @@ from trainers.tf_internals import temporary_seed
 
 
 def set_seed(seed: int) -> None:
-    """Seeds Python, NumPy, TensorFlow and Keras. Call it before making models and datasets."""
+    """Seeds Python, NumPy, TensorFlow, Keras and, if it is imported, PyTorch for its loaders.
+
+    Call it before making models and datasets.
+    """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise ValueError(f"The seed is {seed!r}; give a whole number from 0 to {2**32 - 1}.")
     keras.utils.set_random_seed(operator.index(seed))
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 def current_seed() -> int:

@@ -141,8 +141,8 @@ def is_vectorizing() -> bool:
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """The variables that an optimizer was built for."""
-    return list(optimizer._trainable_variables)
+    """The variables that an optimizer was built for. In Keras 3.10, a wrapper does not know."""
+    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
 
 
 def moving_averages(optimizer: keras.Optimizer) -> list[keras.Variable | None]:

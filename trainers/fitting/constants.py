@@ -51,5 +51,5 @@ class Constants:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in state.keys() & self._places.keys():
-            surroundings.assign(self._places[name], state[name])
+            self._places[name].set(state[name])
             self._changed.add(name)

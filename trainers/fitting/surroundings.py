@@ -1,7 +1,6 @@
 """Saves what a callback changes outside itself: globals, closures, and attributes of others."""
 
 import contextlib
-import functools
 import itertools
 import types
 from collections.abc import Iterator, Mapping
@@ -60,7 +59,7 @@ class Surroundings:
         values = self._values()
         for name, value in attributes.load(state, values).items():
             if name in values and value is not values[name]:
-                assign(self._places[name], value)
+                self._places[name].set(value)
         self._changed |= values.keys() & {*state["plain"], *state["records"]}
 
     def _values(self) -> dict[str, Any]:
@@ -70,21 +69,10 @@ class Surroundings:
 def is_outside(place: closures.Reference) -> bool:
     """Whether it can be assigned, and is not saved with a layer, an optimizer or a callback."""
     holder = place.owners[-1] if place.owners else None
-    return isinstance(place.get, functools.partial) and not (
+    return place.can_be_set and not (
         isinstance(holder, keras.Layer | keras.Optimizer | keras.callbacks.Callback)
         or isinstance(place.get(), types.ModuleType | type | keras.callbacks.Callback)
     )
-
-
-def assign(place: Any, value: Any) -> None:
-    """The inverse of a reference's `get`, which is a partial call on a cell or a dict."""
-    (key,) = place.get.args
-    if isinstance(key, types.CellType):
-        key.cell_contents = value
-    elif isinstance(entries := place.get.func.__self__, types.MappingProxyType):
-        setattr(place.owners[-1], key, value)  # Of a class.
-    else:
-        entries[key] = value
 
 
 def _glance(value: Any, depth: int = 3) -> Any:

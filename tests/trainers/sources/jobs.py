@@ -15,6 +15,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support.toy import ROWS, rows, shuffled
+from trainers import set_seed
 from trainers.sources import Arrays
 
 EXACT = "exact"
@@ -191,7 +192,7 @@ def torch_loader(generator=False, stateful=False, iterable=False, **options):
     kind = torch.utils.data.DataLoader
     if stateful:
         kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-        torch.manual_seed(0)  # Its sampler draws a seed as it is made.
+        set_seed(0)  # Only now is PyTorch surely imported. The sampler draws a seed as it is made.
 
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

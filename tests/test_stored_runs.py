@@ -1,10 +1,12 @@
 """Runs that earlier releases wrote still open and resume. Never write a stored run again.
 
-`python -m tests.test_stored_runs FOLDER` writes one, for a new format version.
+`python -m tests.test_stored_runs` writes those of a new format version.
 """
 
+import contextlib
+import dataclasses
 import shutil
-import sys
+from collections import Counter, deque, namedtuple
 from pathlib import Path
 
 import keras
@@ -15,7 +17,7 @@ import tensorflow as tf
 from checkpointing import CheckpointManager, Keep
 from checkpointing.format import manifest
 from summaries import read_runs
-from trainers import EarlyStopping, Evaluator, Trainer, set_seed
+from trainers import EarlyStopping, Evaluator, Trainer, fit, set_seed
 
 STORED = Path(__file__).with_name("stored")
 
@@ -55,12 +57,50 @@ def make(logdir):
     return trainer
 
 
-def test_the_current_format_has_a_stored_run():
-    assert (STORED / f"format-{manifest.FORMAT}").is_dir()
+def fit_until(logdir, epochs):
+    set_seed(3)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(0.1), "mse")
+    rows = np.arange(60, dtype="float32").reshape(20, 3) / 64
+    callbacks = [
+        keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=9),
+        keras.callbacks.EarlyStopping(patience=99, restore_best_weights=True),
+    ]
+    options = {"validation_split": 0.2, "callbacks": callbacks, "logdir": logdir, "verbose": 0}
+    return fit(model, rows[:, :2], rows[:, 2:], 3, epochs, **options).history
+
+
+Transition = namedtuple("Transition", "observation action")
+
+
+@dataclasses.dataclass
+class Agent:
+    rng: np.random.Generator = dataclasses.field(default_factory=lambda: np.random.default_rng(0))
+    # So long a sequence is stored by columns.
+    replay: deque = dataclasses.field(default_factory=lambda: deque(maxlen=1001))
+    visits: Counter = dataclasses.field(default_factory=Counter)
+    latest: Transition | None = None
+
+    def play(self, steps):
+        for _ in range(steps):
+            self.latest = Transition(self.rng.random(1, "float32"), int(self.rng.integers(3)))
+            self.replay.append(self.latest)
+            self.visits[self.latest.action] += 1
+        return self
+
+
+def stored_as(kind):
+    folders = sorted(STORED.glob(f"{kind}-*"))
+    return pytest.mark.parametrize("stored", folders, ids=lambda path: path.name)
+
+
+@pytest.mark.parametrize("kind", ["format", "fit", "agent"])
+def test_the_current_format_has_a_stored_run(kind):
+    assert (STORED / f"{kind}-{manifest.FORMAT}").is_dir()
 
 
 @pytest.mark.filterwarnings("ignore:The resume may not be bit-exact", "error:The data at step")
-@pytest.mark.parametrize("stored", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
+@stored_as("format")
 def test_a_stored_run_opens_whole_and_resumes(stored, tmp_path):
     logdir = shutil.copytree(stored, tmp_path / "stored")
     runs = read_runs(logdir)
@@ -82,6 +122,39 @@ def test_a_stored_run_opens_whole_and_resumes(stored, tmp_path):
         np.testing.assert_allclose(ours.values, fresh.values, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The resume may not be bit-exact", "error:The data at step")
+@stored_as("fit")
+def test_a_stored_fit_goes_on_with_its_history_and_callbacks(stored, tmp_path):
+    logdir = shutil.copytree(stored, tmp_path / "stored")
+    before = read_runs(logdir)["train"].scalars("epoch_loss").wall_times
+
+    ours, fresh = fit_until(logdir, 6), fit_until(tmp_path / "fresh", 6)
+
+    assert read_runs(logdir)["train"].scalars("epoch_loss").wall_times[0] == before[0]
+    assert ours.keys() == fresh.keys()
+    assert fresh["learning_rate"][-1] < fresh["learning_rate"][0]
+    for key in fresh:
+        np.testing.assert_allclose(ours[key], fresh[key], rtol=1e-3)
+
+
+@stored_as("agent")
+def test_stored_plain_state_comes_back_with_its_types(stored):
+    agent, expected = Agent().play(1), Agent().play(1100)
+    assert CheckpointManager(stored, {"agent": agent}, read_only=True).restore() == 1100
+    np.testing.assert_equal(list(agent.replay), list(expected.replay))
+    assert {type(item) for item in agent.replay} == {Transition}
+    assert (agent.replay.maxlen, agent.visits) == (1001, expected.visits)
+    assert agent.rng.random() == expected.rng.random()
+
+
 if __name__ == "__main__":
-    for steps in (5, 10):  # With a restart, and a provisional end.
-        make(sys.argv[1]).train(steps=steps)
+    with contextlib.chdir(STORED):  # The logs then hold no absolute path.
+        Path(f"format-{manifest.FORMAT}").mkdir()
+        for steps in (5, 10):  # With a restart, and a provisional end.
+            make(f"format-{manifest.FORMAT}").train(steps=steps)
+        fit_until(f"fit-{manifest.FORMAT}", 2)
+        state = {"agent": Agent().play(1100)}
+        with CheckpointManager(f"agent-{manifest.FORMAT}", state) as manager:
+            manager.save(1100)
+        for path in [*Path().rglob(".owner"), *Path().rglob(".lock")]:
+            path.unlink()  # They name the machine.

@@ -129,7 +129,8 @@ def find_file(
 
 def _open_ours(folder: Store, found: Manifest, where: str) -> Saved:
     def open_reader() -> Reader:
-        for name, size in zip(found.files, folder.each(folder.size, found.files), strict=True):
+        sizes = folder.each_request(folder.size, found.files)
+        for name, size in zip(found.files, sizes, strict=True):
             if size != found.files[name]:
                 raise DamagedError(
                     f"{where} is damaged: {name} has {size} bytes, not {found.files[name]}."

@@ -78,7 +78,7 @@ class TensorWriter:
 
         sources = dict(enumerate(reusable, start=len(groups)))
         files: dict[int, _File] = {}
-        for shard, shared in zip(sources, self._store.each(share, sources), strict=True):
+        for shard, shared in zip(sources, self._store.each_request(share, sources), strict=True):
             file, names = sources[shard]
             if not shared:
                 groups[shard] = names
@@ -104,7 +104,7 @@ class TensorWriter:
             with contextlib.suppress(OSError):
                 file.stamp = self._store.stamp(file.path)
 
-        self._store.each(note, self._files[step])
+        self._store.each_request(note, self._files[step])
 
     def _compare(
         self, source: int | None, fallback: int | None, blobs: Mapping[str, Blob]

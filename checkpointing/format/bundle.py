@@ -4,7 +4,6 @@ A data file is its tensors' bytes, one after another. The index says where each 
 """
 
 import contextlib
-import functools
 import itertools
 import math
 import os
@@ -59,14 +58,21 @@ class Blob:
         else:
             self.data = array.ravel().view(np.uint8)
             self._checked = [self.data]
+        # Not `cached_property`: in Python 3.11 all objects share its lock, so threads take turns.
+        self._crc: int | None = None
+        self._fingerprint: Fingerprint | None = None
 
-    @functools.cached_property
+    @property
     def crc(self) -> int:
-        return _crc(self._checked)
+        if self._crc is None:
+            self._crc = _crc(self._checked)
+        return self._crc
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self._head(), xxhash.xxh3_128_digest(self.data.data))
+        if self._fingerprint is None:
+            self._fingerprint = Fingerprint(self._head(), xxhash.xxh3_128_digest(self.data.data))
+        return self._fingerprint
 
     def matches(self, fingerprint: Fingerprint) -> bool:
         return self._head() == fingerprint.head and self.fingerprint == fingerprint

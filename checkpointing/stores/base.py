@@ -102,6 +102,10 @@ class Store(abc.ABC):
         with ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(work, items))
 
+    def each_request(self, ask: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Like `each`, for calls that move no data. A disk answers sooner than a thread starts."""
+        return list(map(ask, items)) if self.is_local else self.each(ask, items)
+
     # Only the owner calls the rest.
 
     @abc.abstractmethod

@@ -226,23 +226,26 @@ def rows(workload, figures, state_bytes):
 
 def measure_frozen(folder):
     """Rows for 256 MiB that stay as they are and 4 MiB that change, with ten checkpoints kept."""
-    generator = np.random.default_rng(0)
-    frozen = [tf.Variable(generator.random(1 << 20, np.float32)) for _ in range(64)]
-    tuned = [tf.Variable(generator.random(1 << 14, np.float32)) for _ in range(64)]
-    state, nbytes = {"layers": list(zip(frozen, tuned, strict=True))}, 260 << 20
-    times = defaultdict(list)
+    generator, nbytes, times = np.random.default_rng(0), 260 << 20, defaultdict(list)
+
+    def layers():
+        sizes = [1 << 20, 1 << 14] * 64
+        return [tf.Variable(generator.random(size, np.float32)) for size in sizes]
+
+    tuned, whole = layers(), layers()
     with (
-        CheckpointManager(f"{folder}/shared", state, Keep(last=10)) as manager,
-        CheckpointManager(f"{folder}/full", state, Keep(last=None)) as other,
+        CheckpointManager(f"{folder}/shared", {"layers": tuned}, Keep(last=None)) as manager,
+        CheckpointManager(f"{folder}/full", {"layers": whole}, Keep(last=None)) as other,
     ):
-        for name, saver, changing in (("shared", manager, tuned), ("full", other, frozen + tuned)):
-            for step in range(10 if name == "shared" else 5):
+        for step in range(10):
+            for name, saver, changing in (("shared", manager, tuned[1::2]), ("full", other, whole)):
                 for variable in changing:
                     variable.assign_add(tf.ones_like(variable))
                 settle(folder, nbytes)
                 times[name].append(seconds(saver.save, step) + seconds(saver.wait))
     files = {path.stat().st_ino: path.stat().st_size for path in Path(folder).glob("shared/*/*")}
-    shared, full = statistics.median(times["shared"][2:]), statistics.median(times["full"])
+    # The first two saves write the two copies that the later ones share.
+    shared, full = (statistics.median(times[name][2:]) for name in ("shared", "full"))
     workload, disk = "256 MiB frozen and 4 MiB changing", sum(files.values())
     yield line(
         f"until durable, {workload}",

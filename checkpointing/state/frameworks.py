@@ -31,9 +31,9 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
 
 
+@functools.cache
 def adapter(name: str) -> Any:
-    path = f"{__package__}.{name}"
-    return sys.modules.get(path) or importlib.import_module(path)
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 def in_use() -> list[Any]:

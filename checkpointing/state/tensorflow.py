@@ -91,8 +91,10 @@ def stored(key: str, variable: tf.Variable, values: Sequence[Any]) -> dict[str, 
 
 def misfit(spec: dtypes.Spec, variable: tf.Variable) -> str | None:
     """Why a stored tensor cannot be the value of `variable`, if it cannot."""
-    if variable.shape != spec.shape and not variable.shape.is_compatible_with(spec.shape):
-        return f"saved {spec.shape}, now {variable.shape}"
+    shape = variable.shape  # Comparing tuples first is several times as quick.
+    is_equal = shape.rank is not None and tuple(shape) == spec.shape
+    if not (is_equal or shape.is_compatible_with(spec.shape)):
+        return f"saved {spec.shape}, now {shape}"
     if spec.dtype != variable.dtype.name:
         return f"saved as {spec.dtype}, now {variable.dtype.name}"
     return None

@@ -50,11 +50,6 @@ class Ops:
         ) and not any(re.match("Write.*Summary", op_type) for op_type in self.types)
 
 
-def op_types(graph: tf.Graph) -> set[str]:
-    """The types of the ops in a graph and in the functions that it calls."""
-    return Ops(graph).types
-
-
 def is_write(op_type: str) -> bool:
     """Whether such an op changes the variable that is its first input."""
     return bool(_WRITE.match(op_type))

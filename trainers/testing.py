@@ -94,8 +94,9 @@ def _curves(logdir: Path | str) -> dict[str, list[tuple[int, Any]]]:
         for tag, kind in run.tags.items():
             if kind != "hparams" and not tag.startswith("time/"):
                 series = readers.get(kind, run.tensors)(tag)
-                points = zip(series.steps.tolist(), map(_comparable, series.values), strict=True)
-                curves[f"{name}/{tag}"] = list(points)
+                # A graph's bytes hold names that TensorFlow numbers within the process.
+                values = [None if kind == "graph" else _comparable(v) for v in series.values]
+                curves[f"{name}/{tag}"] = list(zip(series.steps.tolist(), values, strict=True))
     return curves
 
 

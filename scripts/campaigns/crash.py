@@ -25,6 +25,7 @@ from checkpointing import CheckpointManager
 from checkpointing.saver import Saver
 from scripts.campaigns import jobs
 from trainers import ResumeWarning, Trainer
+from trainers.fitting.validation import Validation
 from trainers.testing import curve_differences
 
 PHASES = ("start-up", "restoring", "steps", "evaluation", "saving", "pruning")
@@ -55,6 +56,7 @@ def _report_phases(reports: Connection) -> None:
     wrap(CheckpointManager, "restore", "restoring")
     wrap(Trainer, "_run_steps", "steps")
     wrap(Trainer, "evaluate", "evaluation")
+    wrap(Validation, "run", "evaluation")
     wrap(Saver, "commit", "saving")
     wrap(Saver, "prune", "pruning")
 

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from summaries import SummaryWriter
 from tests.support.toy import ROWS, toy
 from trainers import ResumeWarning, Trainer, TrainingError, set_seed
-from trainers.testing import assert_resumable
+from trainers.testing import assert_resumable, curve_differences
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
@@ -112,3 +113,15 @@ def test_assert_resumable_names_the_first_difference(changes, message):
 
     with pytest.warns(ResumeWarning), pytest.raises(AssertionError, match=message):
         assert_resumable(make, steps=8, stops=[4])
+
+
+def test_a_graph_that_is_traced_again_is_no_difference_of_curves(tmp_path):
+    for name in ("first", "second", "none"):
+        with SummaryWriter(tmp_path / name) as writer:
+            writer.scalar("loss", 1.0)
+            if name != "none":
+                inner = tf.function(lambda x: x + 1)
+                writer.graph(lambda x, inner=inner: inner(x), tf.zeros(2))
+
+    assert not list(curve_differences(tmp_path / "first", tmp_path / "second"))
+    assert list(curve_differences(tmp_path / "first", tmp_path / "none"))

@@ -5,6 +5,7 @@ here calls for a translation of the new name, never for an edit of the old line.
 is new, `python -m tests.checkpointing.test_pinned_keys` prints the line to add.
 """
 
+import importlib.util
 import inspect
 from pathlib import Path
 
@@ -96,8 +97,9 @@ def test_every_optimizer_and_stateful_layer_has_the_keys_that_it_always_had():
     stored = {name: keys for name, *keys in map(str.split, STORED.read_text().splitlines())}
     found = current()
     if keras.__version__.startswith("3.10."):
-        # Muon had other slots then, and STFTSpectrogram does not build from these arguments.
-        del found["Muon"], found["STFTSpectrogram"]
+        del found["Muon"]  # It had other slots then.
+    if not importlib.util.find_spec("scipy"):
+        del found["STFTSpectrogram"]  # It cannot be built without.
     assert {name: keys for name, keys in found.items() if keys or name in stored} == {
         name: keys for name, keys in stored.items() if name in found
     }

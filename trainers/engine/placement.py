@@ -28,7 +28,7 @@ class Placement:
         return contextlib.nullcontext()
 
     def running(self) -> contextlib.AbstractContextManager:
-        """Explains the failures of other processes that occur inside."""
+        """Surrounds all training, and explains the failures of other processes in it."""
         return contextlib.nullcontext()
 
     def for_training(self, step: Callable) -> Callable:

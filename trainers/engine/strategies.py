@@ -87,14 +87,11 @@ class EvaluatorTask(Replicas):
 
     is_chief = False
 
-    def for_training(self, step: Callable) -> Callable:
-        def refuse(batch: Any) -> None:
-            raise TrainingError(
-                'TF_CONFIG makes this process the "evaluator", which must not train. Have it run '
-                "`stepkeeper evaluate RUN --follow`, which evaluates each new checkpoint."
-            )
-
-        return tf.autograph.experimental.do_not_convert(refuse)
+    def running(self) -> contextlib.AbstractContextManager:
+        raise TrainingError(
+            'TF_CONFIG makes this process the "evaluator", which must not train. Have it run '
+            "`stepkeeper evaluate RUN --follow`, which evaluates each new checkpoint."
+        )
 
 
 class Workers(Replicas):

@@ -3,6 +3,7 @@
 import functools
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -30,7 +31,7 @@ def test_a_metric_with_one_class_is_a_number():
     model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1, "sigmoid")])
     model.compile("sgd", "mse", metrics=[keras.metrics.F1Score(threshold=0.5)])
     data = dataset(y=(Y[:, None] > 0).astype("float32")).batch(8)
-    expected = model.evaluate(data, verbose=0)[1].item()
+    expected = float(np.squeeze(model.evaluate(data, verbose=0)[1]))
     assert Evaluator(model.test_step, data)()["f1_score"] == pytest.approx(expected)
 
 

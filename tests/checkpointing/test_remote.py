@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import fsspec
@@ -142,7 +143,7 @@ def test_stock_checkpoints_in_a_bucket_can_be_warm_started(url, tmp_path_factory
 
 
 def test_other_fsspec_stores_work_too(tmp_path):
-    url = f"memory://{tmp_path.name}"
+    url = f"memory://{uuid.uuid4().hex}"
     save_steps(url, [1, 2], Keep(last=1))
     assert list(watch(url, timeout=0)) == [restored(url)] == [2]
 
@@ -191,8 +192,8 @@ def test_the_uploads_that_a_kill_left_are_aborted_and_no_others(url):
 
 
 @pytest.mark.parametrize("keep", [Keep(last=None), Keep(last=2, every=2)])
-def test_a_restart_reads_no_manifest_that_cannot_be_pruned(tmp_path, monkeypatch, keep):
-    save_steps(url := f"memory://{tmp_path.name}", range(0, 20, 2), keep)
+def test_a_restart_reads_no_manifest_that_cannot_be_pruned(monkeypatch, keep):
+    save_steps(url := f"memory://{uuid.uuid4().hex}", range(0, 20, 2), keep)
     names, read = [], remote.RemoteStore.read
     monkeypatch.setattr(
         remote.RemoteStore, "read", lambda *args: names.append(args[1]) or read(*args)

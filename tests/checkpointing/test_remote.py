@@ -142,7 +142,7 @@ def test_stock_checkpoints_in_a_bucket_can_be_warm_started(url, tmp_path_factory
     assert state["w"] == 7
 
 
-def test_other_fsspec_stores_work_too(tmp_path):
+def test_other_fsspec_stores_work_too():
     url = f"memory://{uuid.uuid4().hex}"
     save_steps(url, [1, 2], Keep(last=1))
     assert list(watch(url, timeout=0)) == [restored(url)] == [2]

@@ -13,6 +13,7 @@ from trainers.graphs import written_variables
 from trainers.sources import tf_internals
 from trainers.sources.reach import Reach
 from trainers.sources.tf_internals import argument
+from trainers.tf_internals import ops_are_deterministic
 
 COPY_BYTES = 2**28
 """The most data inside a dataset whose definition is still copied, to read or to change it."""
@@ -57,7 +58,7 @@ class Stage:
     @property
     def is_parallel(self) -> bool:
         calls = argument(self.dataset, "num_parallel_calls")
-        return calls is not None and calls != 1 and not tf_internals.ops_are_deterministic()
+        return calls is not None and calls != 1 and not ops_are_deterministic()
 
     @property
     def is_cut_off(self) -> bool:
@@ -197,7 +198,7 @@ class Pipeline:
     def _gives_up_order(self, stage: Stage) -> bool:
         if not stage.is_parallel:
             inner = any(_deterministic(node) == "false" for node in stage.nodes)
-            return inner and not tf_internals.ops_are_deterministic()
+            return inner and not ops_are_deterministic()
         choice = argument(stage.dataset, "deterministic")
         if choice is None and self.can_copy:  # An interleave keeps it only in its definition.
             nodes = tf_internals.as_graph(stage.dataset).node

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config
 
 _IGNORE_STATEFUL_OPS = 1
 _ENTRY = b"\n\x14tensorflow::Iterator"  # How each entry of a saved iterator starts.
@@ -44,10 +43,6 @@ def argument(stage: tf.data.Dataset, name: str) -> Any:
 def reshuffles(stage: tf.data.Dataset) -> bool:
     """Whether a stage draws new seeds for each iterator."""
     return bool(argument(stage, "reshuffle_each_iteration") or argument(stage, "rerandomize"))
-
-
-def ops_are_deterministic() -> bool:
-    return config.is_op_determinism_enabled()
 
 
 def as_graph(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:

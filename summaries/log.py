@@ -39,6 +39,7 @@ class EventLog:
     def __init__(self, folder: Folder, suffix: str, max_queue: int, flush_secs: float) -> None:
         self.folder = folder
         self.closed = False
+        self.muted = False
         self.abandoned = False  # set when nobody is left to close it
         self.may_upload: Callable[[], bool] = lambda: True
         self._source: Callable[[], None] | None = None
@@ -71,6 +72,8 @@ class EventLog:
         self._size = 0  # of the stream, without the queue
 
     def append(self, record: bytes) -> None:
+        if self.muted:
+            return
         with self._lock:
             if self._attention:
                 self._prepare()
@@ -83,6 +86,8 @@ class EventLog:
 
     def append_with(self, record: bytes, job: Callable[[Folder], None]) -> None:
         """Appends a record, and a job that writes the files which go with it."""
+        if self.muted:
+            return
         with self._lock:
             self._prepare()
             self._queue.append(record)

@@ -106,6 +106,18 @@ class Recorder:
             yield self
 
     @contextlib.contextmanager
+    def muted(self) -> Iterator[Self]:
+        """Within this scope, records nothing. A function that is traced here logs again later."""
+        tracing.refuse("muted()", "Put it around the call of the compiled function.")
+        with contextlib.ExitStack() as stack:
+            if self._log:
+                self._drain()
+                stack.callback(setattr, self._log, "muted", self._log.muted)
+                stack.callback(self._drain)
+                self._log.muted = True
+            yield self
+
+    @contextlib.contextmanager
     def as_default(self) -> Iterator[Self]:
         """Within this scope, `tf.summary` calls go to this writer, by default at its step."""
         if self._log is None:
@@ -187,7 +199,8 @@ class Recorder:
         check = functools.partial(naming, tag, encode, tag)
 
         def write(step: int, *inputs: Any) -> None:
-            if step % (every or self._every) == 0 and (values := check(*inputs)):
+            is_due = step % (every or self._every) == 0 and not log.muted
+            if is_due and (values := check(*inputs)):
                 log.append(entry.record(values, step))
 
         if tracing.active():

@@ -154,3 +154,24 @@ def test_the_writer_stays_on_the_first_cpu_under_any_device_or_strategy(tmp_path
         tf.summary.scalar("x", 0.0)  # and exit with everything open
     """)
     assert steps(tmp_path) == [0, 1, 2]
+
+
+def test_a_muted_writer_records_nothing_and_what_was_traced_meanwhile_logs_later(writer):
+    @tf.function
+    def log():
+        writer.scalar("traced", 1.0)
+        with writer.record_every(1):
+            writer.scalar("thinned", 1.0)
+
+    with writer.muted(), writer.as_default():
+        log()
+        writer.scalar("eager", 1.0)
+        writer.hparams({"rate": 0.1})
+        writer.embedding("points", np.eye(2))
+        tf.summary.scalar("relayed", 1.0)
+    writer.step()
+    log()
+    writer.flush()
+
+    assert set(read_run(writer.logdir).tags) == {"traced", "thinned"}
+    assert curves(writer.logdir) == {"traced": [(1, 1.0)], "thinned": [(1, 1.0)]}

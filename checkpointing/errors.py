@@ -7,7 +7,20 @@ _LINES_SHOWN = 30
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint could not be saved or restored."""
+    """A checkpoint could not be saved or restored. Its `str` is the problem, then the remedy.
+
+    Attributes:
+        problem: What went wrong.
+        remedy: What to do about it; empty if the problem says all. A caller may replace it.
+    """
+
+    def __init__(self, problem: str = "", remedy: str = "") -> None:
+        super().__init__(problem)
+        self.problem, self.remedy = problem, remedy
+
+    def __str__(self) -> str:
+        separator = "\n" if "\n" in self.problem else " "
+        return separator.join(filter(None, (self.problem, self.remedy)))
 
 
 class MismatchError(CheckpointError):
@@ -17,8 +30,8 @@ class MismatchError(CheckpointError):
         keys: The keys that do not fit.
     """
 
-    def __init__(self, message: str = "", keys: Iterable[str] = ()) -> None:
-        super().__init__(message)
+    def __init__(self, problem: str = "", keys: Iterable[str] = (), remedy: str = "") -> None:
+        super().__init__(problem, remedy)
         self.keys = list(keys)
 
 
@@ -35,10 +48,8 @@ def mismatch(where: object, problems: Sequence[tuple[str, str]], remedy: str) ->
     lines = [f"{key}: {problem}" for key, problem in problems[:_LINES_SHOWN]]
     if len(problems) > _LINES_SHOWN:
         lines.append(f"and {len(problems) - _LINES_SHOWN} more")
-    listing = "".join(f"  {line}\n" for line in lines)
-    return MismatchError(
-        f"{where} does not fit this state; nothing was restored.\n{listing}{remedy}", dict(problems)
-    )
+    heading = f"{where} does not fit this state; nothing was restored."
+    return MismatchError("\n  ".join([heading, *lines]), dict(problems), remedy)
 
 
 @contextlib.contextmanager

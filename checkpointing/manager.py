@@ -1,6 +1,7 @@
 """CheckpointManager: saves a state in the background, and restores it."""
 
 import contextlib
+import dataclasses
 import operator
 import os
 import sys
@@ -17,7 +18,7 @@ from checkpointing.checkpoint import Checkpoint, unwrap, wrap
 from checkpointing.errors import CheckpointError, failing
 from checkpointing.format import bundle, keys
 from checkpointing.format.manifest import Manifest
-from checkpointing.keep import Keep
+from checkpointing.keep import Keep, metric_mode
 from checkpointing.saved import Saved
 from checkpointing.saver import Saver
 from checkpointing.state.frameworks import adapter
@@ -71,8 +72,15 @@ class CheckpointManager:
         found = Inventory(state)
         self._readiness = Readiness(found)  # refuses now what could not be saved later
         self._state = state
+        self._ranking: dict[str, str] | None = None
+        if keep.metric:
+            mode = keep.mode
+            if mode is None and found.variables:
+                mode = adapter("keras").metric_direction(found.parts, keep.metric)
+            mode = metric_mode(keep.metric, mode)
+            keep = dataclasses.replace(keep, mode=mode)
+            self._ranking = {"metric": str(keep.metric), "mode": mode}
         self._store = open_store(directory)
-        self._ranking = {"metric": keep.metric, "mode": keep.mode} if keep.metric else None
         self._job: Job | None = None
         self._graph: tuple[object, bytes] = (None, b"")
         self._closed = self._entered = False
@@ -186,40 +194,50 @@ class CheckpointManager:
         """
         if rollback:
             self._owner("roll back")
-        owns = bool(self._saver) and not self._closed
-        selection = keys.Selection(
-            None if only is None else keys.prefixes(only), keys.prefixes(skip)
-        )
+        selection = keys.Selection.of(only, skip)
         found: Saved | None
         found, damage = (
             (unwrap(step), {}) if isinstance(step, Checkpoint) else self._open(step, selection)
         )
         if found is None:
-            if owns:
+            if self._owns:
                 self._start_afresh(selection)
             return None
-        if not found.is_ours:
-            raise CheckpointError(f"{found.where} is not Stepkeeper's; load it with warm_start.")
         chosen = found.manifest.step
-        resumes = owns and (
+        resumes = self._owns and (
             rollback or step is None or (step != "best" and chosen == self.latest_step)
         )
-        restoration = Restoration(
-            self._state,
-            found.manifest,
-            found.specs,
-            selection=selection,
-            with_writers=resumes,
-            where=found.where,
-        )
+        restoration = self._restoration(found, selection, resumes)
+        restoration.prepare(found.where)
         tensors = found.read(selection.among(found.specs, found.manifest.aliases))
-        if owns:
+        if self._owns:
             self._readiness.renew(restoration.live)
         restoration.apply(tensors)
         self._pass_over(damage, found)
         if rollback:
             self.rollback(chosen)
         return chosen
+
+    def mismatches(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        only: str | Iterable[str] | None = None,
+        skip: str | Iterable[str] = (),
+    ) -> dict[str, str]:
+        """For each key that would make `restore` refuse a checkpoint, what does not fit.
+
+        It reads no tensor and changes nothing. So it cannot tell whether an object's own
+        `load_state_dict` will refuse, or which slots an optimizer that is not built yet will have.
+
+        Args:
+            checkpoint: What `open` returned.
+            only: As for `restore`.
+            skip: As for `restore`.
+        """
+        saved = unwrap(checkpoint)
+        resumes = self._owns and saved.manifest.step == self.latest_step
+        return self._restoration(saved, keys.Selection.of(only, skip), resumes).mismatches()
 
     def rollback(self, step: catalog.Step) -> int:
         """Sets the checkpoints after `step` aside, and returns its number. It deletes nothing.
@@ -263,6 +281,17 @@ class CheckpointManager:
         self._entered = False
         self.close()
 
+    @property
+    def _owns(self) -> bool:
+        return self._saver is not None and not self._closed
+
+    def _restoration(self, saved: Saved, selection: keys.Selection, resumes: bool) -> Restoration:
+        if not saved.is_ours:
+            raise CheckpointError(f"{saved.where} is not Stepkeeper's.", "Load it with warm_start.")
+        return Restoration(
+            self._state, saved.manifest, saved.specs, selection=selection, with_writers=resumes
+        )
+
     def _owner(self, action: str) -> Saver:
         if self._saver is None or self._closed:
             why = "closed, or a newer one has taken its place" if self._saver else "read-only"
@@ -290,7 +319,7 @@ class CheckpointManager:
     def _pass_over(self, damage: dict[int, str], taken: Saved | None) -> None:
         """Warns of damaged checkpoints. Their owner also sets them aside."""
         names = {}
-        if damage and self._saver and not self._closed:
+        if damage and self._saver and self._owns:
             with self._reading():
                 names = self._saver.set_aside(dict.fromkeys(damage, "damaged"))
         for step, error in damage.items():

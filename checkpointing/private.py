@@ -50,6 +50,11 @@ def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     return optimizer._distribution_strategy
 
 
+def direction_of(metric: keras.Metric) -> str | None:
+    """Whether a Keras metric is best at its "min" or its "max", if it says."""
+    return {"down": "min", "up": "max"}.get(getattr(metric, "_direction", ""))
+
+
 def shared_numpy(tensor: tf.Tensor) -> Any:
     """Like `tensor.numpy()`, but without the copy if the tensor is in host memory."""
     return tensor._numpy()

@@ -7,18 +7,51 @@ defined. Nothing is imported, and no constructor of the user's is run.
 
 import collections
 import dataclasses
+import datetime
 import enum
 import functools
 import pathlib
 import types
-from collections.abc import Iterable, Mapping, MutableMapping
+import zoneinfo
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
+
+import numpy as np
 
 Form = dict[str, Any]  # JSON: the "kind" of a container, and what else rebuilds it
 
 _FACTORIES = {factory.__name__: factory for factory in (int, float, bool, str, list, dict, set)}
 _BY_ITEMS = {"set": set, "frozenset": frozenset, "bytearray": bytearray}
 _MAPPINGS = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
+
+
+def _split_time(time: datetime.datetime | datetime.time) -> list[Any]:
+    """ISO's text has only a time zone's offset, and cannot tell the hour that a clock repeats."""
+    zone = time.tzinfo.key if isinstance(time.tzinfo, zoneinfo.ZoneInfo) else None
+    return [time.isoformat(), zone, time.fold]
+
+
+def _join_time(cls: Any, text: str, zone: str | None, fold: int) -> Any:
+    time = cls.fromisoformat(text)
+    return time.replace(tzinfo=zoneinfo.ZoneInfo(zone) if zone else time.tzinfo, fold=fold)
+
+
+# Immutable values, by their kind: the class, what a value is made of, and how to make it of that.
+VALUES: dict[str, tuple[type, Callable[[Any], list[Any]], Callable[..., Any]]] = {
+    "complex": (complex, lambda number: [number.real, number.imag], complex),
+    "path": (type(pathlib.Path()), lambda path: [str(path)], pathlib.Path),
+    "date": (datetime.date, lambda date: [date.isoformat()], datetime.date.fromisoformat),
+    "time": (datetime.time, _split_time, functools.partial(_join_time, datetime.time)),
+    "datetime": (datetime.datetime, _split_time, functools.partial(_join_time, datetime.datetime)),
+    "timedelta": (
+        datetime.timedelta,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        datetime.timedelta,
+    ),
+    "numpy.str": (np.str_, lambda text: [str(text)], np.str_),
+    "numpy.bytes": (np.bytes_, lambda data: [bytes(data)], np.bytes_),
+}
+VALUE_KINDS = {cls: kind for kind, (cls, *_) in VALUES.items()}
 
 
 def is_record(value: Any) -> bool:
@@ -55,10 +88,8 @@ def split(value: Any) -> tuple[Form, Any] | None:
         return {"kind": cls.__name__}, list(value) if cls is bytearray else sorted(value, key=repr)
     if isinstance(value, enum.Enum):
         return _class_form("enum", cls), [value.value]
-    if isinstance(value, complex):
-        return {"kind": "complex"}, [value.real, value.imag]
-    if isinstance(value, pathlib.Path):
-        return {"kind": "path"}, [str(value)]
+    if kind := VALUE_KINDS.get(cls):
+        return {"kind": kind}, VALUES[kind][1](value)
     return None
 
 
@@ -112,11 +143,7 @@ class Joiner:
                 return types.SimpleNamespace(**contents)
             case "enum":
                 return contents[0] if self._plain else self._class(form, like, enum.Enum)(*contents)
-            case "complex":
-                return complex(*contents)
-            case "path":
-                return pathlib.Path(*contents)
-        return _BY_ITEMS[kind](contents)
+        return VALUES[kind][2](*contents) if kind in VALUES else _BY_ITEMS[kind](contents)
 
     def join_all(self, form: Form, rows: Iterable[Any]) -> list[Any]:
         """Like `join` for each row, but it looks their class up only once."""

@@ -126,6 +126,7 @@ class Decoder:
         for library in self._libraries:
             # Format 1 did not note whose a tensor was.
             is_untagged = "library" not in tags and not self._in_place and library.is_tensor(like)
+            is_untagged = is_untagged and library.NAME != "tensorflow"  # those came back as arrays
             if tags.get("library") == library.NAME or is_untagged:
                 in_place = (
                     fills and library.is_tensor(like) and self._filled.claim_array(like, array)

@@ -30,6 +30,9 @@ class Library(Protocol):
 
     def is_tensor(self, value: Any) -> bool: ...
 
+    def is_storable(self, tensor: Any) -> bool:
+        """Whether the tensor is dense, and has values of a type that a checkpoint can hold."""
+
     def signature(self, tensor: Any) -> Hashable:
         """Equal for tensors that can be stacked and share their tags."""
 
@@ -89,7 +92,7 @@ class Encoder:
             if np.isfortran(value):  # sums and products round by the order in memory
                 encoded["fortran"] = True
             return {"$scalar": encoded} if isinstance(value, np.generic) else encoded
-        if not isinstance(value, enum.Enum):
+        if not isinstance(value, enum.Enum | np.generic):
             if isinstance(value, int | str):
                 return value
             if isinstance(value, float):
@@ -209,6 +212,9 @@ class Encoder:
         return [self._value(item, f"{key}/{index}") for index, item in enumerate(items)]
 
     def _tensors(self, library: Library, tensors: list[Any], key: str, stacked: bool) -> Any:
+        if not library.is_storable(tensors[0]):
+            problem = "holds a tensor that cannot be stored (only dense tensors of numbers can)"
+            raise self._unsavable(key, problem)
         if not self._copies:
             return None
         try:
@@ -238,8 +244,8 @@ class Encoder:
         if self._in_place:
             subject, remedy = "it", "Take that out, or add state_dict and load_state_dict methods"
         return CheckpointError(
-            f"Cannot save {owner!r}: {subject} {problem}{f' at {path[1:]!r}' if path else ''}. "
-            f"{remedy}; nothing is pickled."
+            f"Cannot save {owner!r}: {subject} {problem}{f' at {path[1:]!r}' if path else ''}.",
+            f"{remedy}; nothing is pickled.",
         )
 
 

@@ -75,6 +75,11 @@ class Selection(NamedTuple):
     only: list[str] | None
     skip: list[str]
 
+    @classmethod
+    def of(cls, only: str | Iterable[str] | None, skip: str | Iterable[str]) -> "Selection":
+        """From prefixes as users write them."""
+        return cls(None if only is None else prefixes(only), prefixes(skip))
+
     def among(self, found: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
         if self.skip:
             found = [key for key in found if not under(key, self.skip)]

@@ -16,7 +16,7 @@ from checkpointing.state.inventory import Inventory
 from checkpointing.state.python import Held
 
 Reference = Callable[[], Any]
-_FIXED = ("tuple", "namedtuple", "frozenset", "enum", "complex", "path")
+_FIXED = ("tuple", "namedtuple", "frozenset", "enum", *containers.VALUES)
 
 
 def places(found: Inventory, objects: Iterable[str], queued: bool = False) -> dict[str, Any]:

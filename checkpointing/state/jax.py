@@ -19,6 +19,10 @@ def is_key(value: Any) -> bool:
     return is_tensor(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def is_storable(tensor: Any) -> bool:
+    return not isinstance(tensor, jax.core.Tracer)
+
+
 def signature(tensor: Any) -> Hashable:
     return tensor.dtype, tensor.shape, getattr(tensor, "weak_type", False)
 

@@ -56,6 +56,17 @@ def optimized(parts: Mapping[str, Any], key_of: KeyOf) -> dict[str, list[str | N
     }
 
 
+def metric_direction(parts: Mapping[str, Any], name: str) -> str | None:
+    """The direction of the Keras metric whose results are called `name`, if `parts` have one."""
+    metrics = [part for part in parts.values() if isinstance(part, keras.Metric)]
+    for model in parts.values():
+        if isinstance(model, keras.Model):  # its compiled metrics lie one level down
+            metrics += [m for outer in model.metrics for m in getattr(outer, "metrics", [outer])]
+    names = (name, name.rpartition("/")[2].removeprefix("val_"))
+    directions = {private.direction_of(metric) for metric in metrics if metric.name in names}
+    return directions.pop() if len(directions) == 1 else None
+
+
 def unbuilt(parts: Mapping[str, Any]) -> list[str]:
     """The keys of the layers and optimizers that are yet to make their variables."""
     kinds = (keras.Layer, keras.Optimizer)

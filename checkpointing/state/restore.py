@@ -18,11 +18,11 @@ from checkpointing.state.identity import places
 from checkpointing.state.inventory import Inventory, State
 from checkpointing.state.snapshot import capture, in_order, load
 
+_UNEXPECTED = "unexpected, saved but not in this state"
+
 
 class Restoration:
-    """A checkpoint that was found to fit `state`.
-
-    Making one raises MismatchError, and changes no value. `apply` does that.
+    """Pairs a checkpoint with a live state. Only `apply` changes a value.
 
     Attributes:
         live: What the state holds.
@@ -36,17 +36,27 @@ class Restoration:
         *,
         selection: keys.Selection,
         with_writers: bool,
-        where: str,
     ) -> None:
-        self._manifest, self._specs, self._where = manifest, specs, where
+        self._state, self._manifest, self._specs = state, manifest, specs
         self._selection, self._with_writers = selection, with_writers
         self.live = Inventory(state)
-        if unbuilt := self._buildable_optimizers():
-            self._check(ignore=list(unbuilt))
-            for key, variables in unbuilt.items():
+        self._unbuilt = self._buildable_optimizers()
+
+    def prepare(self, where: str) -> None:
+        """Builds the optimizers that the checkpoint has slots for, or raises MismatchError."""
+        problems = self.mismatches()
+        if self._unbuilt and not problems:
+            for key, variables in self._unbuilt.items():
                 adapter("keras").build_optimizer(self.live.parts[key], variables)
-            self.live = Inventory(state)
-        self._check(ignore=[])
+            self.live, self._unbuilt = Inventory(self._state), {}
+            problems = self.mismatches()
+        if problems:
+            extra = [key for key, problem in problems.items() if problem == _UNEXPECTED]
+            how = "warm_start(..., skip=[...]) loads the rest"
+            if len(extra) == len(problems):
+                how = "restore(only=[...]) loads the parts that you name"
+            remedy = how_to_build(self.live, extra) or f"Use another folder. In Python, {how}."
+            raise mismatch(where, list(problems.items()), remedy)
 
     def apply(self, tensors: Mapping[str, np.ndarray]) -> None:
         documents = {key: self._manifest.objects[saved] for key, saved in self._objects().items()}
@@ -85,7 +95,8 @@ class Restoration:
                     found[key] = [live.parts[str(owner)] for owner in owners]
         return found
 
-    def _check(self, ignore: list[str]) -> None:
+    def mismatches(self) -> dict[str, str]:
+        """What does not fit, by key. The slots of optimizers that can be built are passed over."""
         manifest, live, selection = self._manifest, self.live, self._selection
         variables, objects = self._variables(), self._objects()
         saved_objects = [
@@ -113,20 +124,15 @@ class Restoration:
             if saved not in manifest.objects
         ]
         extra = selection.among(sorted(unexpected), manifest.aliases)
-        extra = [key for key in extra if not keys.under(key, ignore)]
-        problems += [(key, "unexpected, saved but not in this state") for key in extra]
+        extra = [key for key in extra if not keys.under(key, self._unbuilt)]
+        problems += [(key, _UNEXPECTED) for key in extra]
         problems += [
             (prefix, "named in `only`, but no part of this state")
             for prefix in selection.only or ()
             if keys.resolve(prefix, live.aliases) not in live.parts
             and not any(keys.under(key, [prefix]) for key in live.parts)
         ]
-        if problems:
-            how = "warm_start(..., skip=[...]) loads the rest"
-            if len(extra) == len(problems):
-                how = "restore(only=[...]) loads the parts that you name"
-            remedy = how_to_build(live, extra) or f"Use another folder. In Python, {how}."
-            raise mismatch(self._where, problems, remedy)
+        return dict(problems)
 
 
 def put(

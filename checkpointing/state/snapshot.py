@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from checkpointing.errors import CheckpointError
 from checkpointing.format import keys
 from checkpointing.format.decoding import Decoder, Filled
 from checkpointing.format.encoding import Encoder
@@ -122,7 +123,7 @@ def capture(
     """Returns the state of one object as JSON, and puts copies of its arrays into `arrays`."""
     item = found.objects[key]
     is_held = isinstance(item, Held)
-    encoder = Encoder(arrays, _libraries(is_held), is_held, found.nested if is_held else ())
+    encoder = Encoder(arrays, frameworks.in_use(), is_held, found.nested if is_held else ())
     document = encoder.encode(item.state_dict(), key + keys.ARRAYS)
     if anchors is not None:
         # JAX's arrays cannot be restored into those of NumPy, so the two are told apart.
@@ -139,7 +140,7 @@ def load(
     # PyTorch's modules and optimizers move what they are given. A second copy might not fit.
     on_host = not is_held and key in found.roles
     like = None if key in found.writers or key in found.random else item.state_dict()
-    decoder = Decoder(arrays, _libraries(is_held), filled if is_held else None, on_host)
+    decoder = Decoder(arrays, frameworks.in_use(), filled if is_held else None, on_host)
     item.load_state_dict(decoder.decode(document, like, key if type(item) is Held else None))
 
 
@@ -155,6 +156,14 @@ def in_order(found: Inventory, objects: Iterable[str]) -> list[str]:
     )
 
 
-def _libraries(is_held: bool) -> list[Any]:
-    """In a `state_dict`, TensorFlow's tensors come back as NumPy arrays."""
-    return [found for found in frameworks.in_use() if is_held or found.NAME != "tensorflow"]
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold `value` as data, and give it back with its types.
+
+    Variables, generators and most objects that have a `state_dict` are not plain. A `defaultdict`
+    with a factory of its own is, though it gets that factory from the value that it replaces.
+    """
+    try:
+        Encoder(None, frameworks.in_use(), in_place=True).encode(value, "")
+    except CheckpointError:
+        return False
+    return True

@@ -108,6 +108,10 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, tf.Tensor)
 
 
+def is_storable(tensor: Any) -> bool:
+    return not tf.is_symbolic_tensor(tensor) and not dtypes.to_numpy(tensor.dtype.name).hasobject
+
+
 def signature(tensor: Any) -> Hashable:
     return tensor.dtype, tuple(tensor.shape)
 

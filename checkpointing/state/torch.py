@@ -48,15 +48,18 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
+def is_storable(tensor: Any) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and str(tensor.dtype).removeprefix("torch.") in dtypes.NUMBERS
+
+
 def signature(tensor: Any) -> Hashable:
-    return tensor.dtype, tensor.shape, tensor.device, tensor.requires_grad
+    return tensor.dtype, tensor.shape, tensor.layout, tensor.device, tensor.requires_grad
 
 
 def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
     first = tensors[0]
     name = str(first.dtype).removeprefix("torch.")
-    if first.layout != torch.strided or first.is_quantized or name not in dtypes.NUMBERS:
-        raise TypeError(f"it is {first.layout} {first.dtype}; only dense tensors are supported")
     with torch.no_grad():
         if len(tensors) == 1:
             rows = first.to("cpu", copy=True, memory_format=torch.contiguous_format)[None]

@@ -167,3 +167,22 @@ def test_a_step_that_is_not_there_is_an_error_that_lists_the_others(run, tmp_pat
         run[0].restore(7)
     with pytest.raises(CheckpointError, match="no checkpoint"):
         load(tmp_path / "empty", {}, step=7)
+
+
+def test_mismatches_says_what_restore_would_refuse_and_changes_nothing(tmp_path):
+    weight, optimizer = tf.Variable([1.0]), keras.optimizers.Adam()
+    optimizer.build([weight])
+    save(tmp_path, {"w": weight, "optimizer": optimizer, "n": tf.Variable([1, 2])})
+    state = {"w": tf.Variable([0.0]), "optimizer": keras.optimizers.Adam(), "n": tf.Variable([0])}
+    manager = CheckpointManager(tmp_path, state, read_only=True)
+    checkpoint = manager.open()
+
+    assert manager.mismatches(checkpoint) == {"n": "saved (2,), now (1,)"}
+    assert manager.mismatches(checkpoint, skip="n") == {}
+    assert (state["w"][0], state["optimizer"].built) == (0, False)
+    with pytest.raises(MismatchError) as raised:
+        manager.restore(checkpoint)
+    error = raised.value
+    assert error.problem.endswith("now (1,)")
+    assert error.remedy.startswith("Use another folder")
+    assert str(error) == f"{error.problem}\n{error.remedy}"

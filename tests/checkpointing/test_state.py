@@ -271,11 +271,12 @@ def test_any_state_dict_comes_back_as_it_was(tmp_path_factory, document):
     assert repr(box.contents) == repr({"value": document})
 
 
-def test_tensors_in_a_state_dict_come_back_as_arrays():
+def test_tensors_in_a_state_dict_come_back_as_tensors_and_variables_as_arrays():
     box = Box(a=[tf.constant([1, 2], tf.bfloat16), tf.Variable(3)])
     Snapshot({"box": box}).restore()
     first, second = box.contents["a"]
-    assert (first.dtype.name, first.tolist(), second) == ("bfloat16", [1, 2], 3)
+    assert (first.dtype, first.numpy().tolist()) == (tf.bfloat16, [1, 2])
+    assert repr(second) == repr(np.array(3, np.int32))
 
 
 @pytest.mark.parametrize("only_random", [False, True])

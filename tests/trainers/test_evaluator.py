@@ -76,7 +76,7 @@ def test_each_evaluator_of_a_dict_has_its_prefix_and_sees_the_state_unchanged(tm
 
     changed = Evaluator(weight, [ROWS], before=lambda: trainer.state["w"].assign([7, 7]))
     evaluate = {"averaged": changed, "plain": Evaluator(weight, [ROWS])}
-    trainer = toy(tmp_path, evaluate=evaluate, keep=Keep(best=1, metric="plain/w"))
+    trainer = toy(tmp_path, evaluate=evaluate, keep=Keep(best=1, metric="plain/w", mode="min"))
 
     assert trainer.train(5).eval == {"averaged/w": 7, "plain/w": trainer.state["w"][0]}
     assert steps_of(tmp_path / "eval", "averaged/w") == [5]

@@ -57,7 +57,7 @@ def test_a_timed_save_only_saves(tmp_path, monkeypatch):
 
 def test_every_evaluation_competes_for_the_best_checkpoint(tmp_path):
     scores = iter([3, 1, 2, 4])
-    keep = Keep(last=1, best=1, metric="score")
+    keep = Keep(last=1, best=1, metric="score", mode="min")
     toy(tmp_path, evaluate=lambda: {"score": next(scores)}, evaluate_every=2, keep=keep).train(8)
 
     assert saved_steps(tmp_path) == [4, 8]
@@ -295,7 +295,7 @@ def nothing(batch):
         ((nothing, None, {}), {"mode": "fast"}, {}, "eager, graph, xla"),
         ((nothing, None, {}), {"log_every": 0}, {}, "log_every is 0"),
         ((nothing, None, {}), {"config": {"f": object()}}, {}, "config cannot be stored"),
-        ((nothing, None, {}), {"keep": Keep(best=1, metric="x")}, {}, "no metric 'x'"),
+        ((nothing, None, {}), {"keep": Keep(3, 1, "x", "min")}, {}, "no metric 'x'"),
         ((nothing, None, {}), {}, {"epochs": 1}, "never ends"),
         ((nothing, None, {}), {}, {"epochs": 1, "steps": 1}, "either steps= or epochs="),
         ((nothing, None, {}), {}, {"steps": np.float32(1.5)}, "whole number"),

@@ -17,6 +17,7 @@ from trainers.engine.step import compile_step
 from trainers.engine.strategies import place
 from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics
+from trainers.seeding import keeping_generators
 from trainers.sources import Passes
 
 
@@ -94,6 +95,7 @@ class Evaluator:
         self._compiled: dict[tuple[str, Placement], Callable] = {}
         self._revision = 0
 
+    @keeping_generators()
     def __call__(self) -> dict[str, float]:
         now = _context.get(_ALONE)
         placement = self._placement or now.placement

@@ -1,17 +1,27 @@
-"""The run's seed, and the seeds that are made from it."""
+"""The run's seed, the seeds that are made from it, and the one way to borrow a generator.
+
+Importing this module imports no framework. TensorFlow's and PyTorch's generators count only once
+the program has imported those.
+"""
 
 import contextlib
+import contextvars
+import functools
 import hashlib
 import operator
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from trainers.tf_internals import temporary_seed
+from trainers.sources.base import Source
+
+PYTHON_AND_NUMPY = (random, np.random)
+
+_TENSORFLOWS_DEFAULT_SEED = 87654321
+_sources = contextvars.ContextVar[tuple[Source, ...]]("sources being read", default=())
 
 
 def set_seed(seed: int) -> None:
@@ -21,6 +31,8 @@ def set_seed(seed: int) -> None:
     """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise ValueError(f"The seed is {seed!r}; give a whole number from 0 to {2**32 - 1}.")
+    import keras  # The program may import it only after this call, and it must be seeded then.
+
     keras.utils.set_random_seed(operator.index(seed))
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
@@ -28,7 +40,8 @@ def set_seed(seed: int) -> None:
 
 def current_seed() -> int:
     """TensorFlow's global seed, however it was set, or its fixed default."""
-    return int(tf.compat.v1.random.get_seed(1)[0])
+    tf = sys.modules.get("tensorflow")
+    return int(tf.compat.v1.random.get_seed(1)[0]) if tf else _TENSORFLOWS_DEFAULT_SEED
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -36,18 +49,88 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
 
 
-def seed_host(seed: int) -> None:
-    """Seeds the global generators of Python and NumPy."""
-    random.seed(seed)
-    np.random.seed(seed)
+def global_generators() -> list[Any]:
+    """The modules `random` and `np.random`, and PyTorch's generator for the CPU."""
+    torch = sys.modules.get("torch")
+    return [*PYTHON_AND_NUMPY, *([torch.default_generator] if torch else [])]
+
+
+def seed_generators(seed: int, generators: Iterable) -> None:
+    for generator in generators:
+        (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+
+
+def remember(generators: Iterable) -> Callable[[], None]:
+    """Returns a function that gives the generators the states that they have now."""
+    stack = contextlib.ExitStack()
+    for generator in generators:
+        get_state, set_state = accessors(generator)
+        stack.callback(set_state, get_state())
+    return stack.close
 
 
 @contextlib.contextmanager
-def temporary_seeds(seed: int, host: bool) -> Iterator[None]:
-    """Seeds TensorFlow inside and, if `host`, those two generators. Then it puts all back."""
-    with temporary_seed(seed), contextlib.ExitStack() as stack:
-        if host:
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            seed_host(seed)
+def borrowing(generators: Iterable, seed: int | None = None) -> Iterator[None]:
+    """Whatever is drawn from the generators inside, they are as before afterwards.
+
+    With a seed, they and TensorFlow's global seed start from that inside.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.callback(remember(generators := list(generators)))
+        if seed is not None:
+            seed_generators(seed, generators)
+            if "tensorflow" in sys.modules:
+                from trainers.tf_internals import temporary_seed
+
+                stack.enter_context(temporary_seed(seed))
         yield
+
+
+@contextlib.contextmanager
+def keeping_generators(state: Any = None, source: Source | None = None) -> Iterator[None]:
+    """Leaves the global generators as the program had them. Every entry point runs inside this.
+
+    Args:
+        state: The user's state. A global generator in it is the run's, and stays where it gets to.
+        source: The training data, if that is read inside. It is paused at the end, so that it
+            draws nothing from the program's generators, and the next call goes on exactly.
+    """
+    outer = _sources.get()
+    source = None if source in outer else source
+    saved = {*map(id, _generators_in(state))}
+    # Inside another call, putting the generators back would undo what its data draws meanwhile.
+    kept = [] if data_threads_draw() else [x for x in global_generators() if id(x) not in saved]
+    with borrowing(kept), contextlib.ExitStack() as stack:
+        if source:
+            stack.callback(_sources.reset, _sources.set((*outer, source)))
+            stack.callback(source.pause)
+        yield
+
+
+def data_threads_draw() -> bool:
+    """Whether threads of the training data may be drawing from the global generators just now."""
+    return any(source.runs_python for source in _sources.get())
+
+
+def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The getter and the setter of the state of a generator, or of a TensorFlow variable."""
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return functools.partial(generator.get_state, legacy=False), generator.set_state
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if hasattr(generator, "assign"):
+        return generator.numpy, generator.assign
+    torch = sys.modules["torch"]
+    return lambda: generator.get_state().numpy(), lambda x: generator.set_state(torch.tensor(x))
+
+
+def _generators_in(state: Any, depth: int = 4) -> Iterator[Any]:
+    """The values in a state's containers, among which a global generator would be."""
+    torch = sys.modules.get("torch")
+    yield torch.default_generator if torch and state is torch.random else state
+    if depth and isinstance(state, Mapping | list | tuple):
+        for part in state.values() if isinstance(state, Mapping) else state:
+            yield from _generators_in(part, depth - 1)

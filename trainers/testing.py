@@ -10,11 +10,13 @@ import numpy as np
 
 from checkpointing import Snapshot
 from summaries import read_runs
+from trainers.seeding import keeping_generators
 from trainers.trainer import Trainer
 
 __all__ = ["assert_resumable"]
 
 
+@keeping_generators()
 def assert_resumable(
     make_trainer: Callable[[Path], Trainer], *, steps: int = 12, stops: Sequence[int] | None = None
 ) -> None:

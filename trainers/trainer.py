@@ -35,7 +35,7 @@ from trainers.resume.resumer import Resumer
 from trainers.resume.settings import Settings
 from trainers.running_metrics import RunningMetrics
 from trainers.schedule import Cadence, Clock, Target, check_count, finished_epochs
-from trainers.seeding import current_seed, derive_seed
+from trainers.seeding import current_seed, derive_seed, keeping_generators
 from trainers.signals import Abandoned, Signals
 from trainers.sources import Source, open_source
 
@@ -185,6 +185,7 @@ class Trainer:
         progress = self._progress
         with (
             self._signals.held_back(),
+            keeping_generators(self.state, self._source),
             contextlib.suppress(Abandoned),
             self._running(target, reopen),
         ):
@@ -203,6 +204,7 @@ class Trainer:
             self._say_why_it_ends(target, received, is_new, reopen)
         return dataclasses.replace(self._report(), finished=self._is_over(target))
 
+    @keeping_generators()
     def evaluate(self) -> dict[str, float]:
         """Evaluates the state as it is now, without changing it or writing the results."""
         if not self._observers.evaluates:
@@ -220,7 +222,7 @@ class Trainer:
         later call of `train` goes on from the newest checkpoint.
         """
         check_count("step", step, lowest=1)
-        with self._replaying(step) as edits:
+        with keeping_generators(self.state, self._source), self._replaying(step) as edits:
             while True:
                 self._report_step()
                 while edits and edits[0].step <= self._progress.step:
@@ -243,9 +245,10 @@ class Trainer:
             with self._muted(), ordered_sums.while_running():
                 return self._tracer.run_watched(self._state, batch, step, see)
 
-        batch = self.replay(step)
-        steps = range(self._resumer.replayed_from + 1, step + 1)
-        return explain.explain(steps, batch, self._state, self.replay, update, self._exempt)
+        with keeping_generators(self.state, self._source):
+            batch = self.replay(step)
+            steps = range(self._resumer.replayed_from + 1, step + 1)
+            return explain.explain(steps, batch, self._state, self.replay, update, self._exempt)
 
     # Starting and ending.
 

@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from trainers import tf_internals
-from trainers.seeding import derive_seed, temporary_seeds
+from trainers.seeding import borrowing, derive_seed, global_generators
 
 _DRAWS_BETWEEN_CLEARS = 20_000
 _DRAWS_PER_REPLICA = 1 << 20
@@ -120,8 +120,8 @@ class Randomness:
         """Seeds all that Python code inside can draw from, and puts it back afterwards.
 
         Args:
-            host: Also the global generators of Python and NumPy. They must be left alone while
-                the data's threads may be drawing from them.
+            host: Also the global generators of Python, NumPy and PyTorch. They must be left alone
+                while the data's threads may be drawing from them.
         """
         # Each eager draw leaves a kernel behind, which would go on if its step came again.
         again = number <= self._latest.get(purpose, -1)
@@ -131,7 +131,7 @@ class Randomness:
         self._latest[purpose] = number
         self.start(purpose, number)
         seed = derive_seed(self._seed, "update" if purpose == "update" else "step", number)
-        with temporary_seeds(seed, host), self.tracing():
+        with borrowing(global_generators() if host else (), seed), self.tracing():
             yield
 
     def _replace(self, op_type: str, inputs: Any, outputs: Sequence, attrs: Any) -> Any:

@@ -15,7 +15,7 @@ import xxhash
 
 from trainers.fitting.curves import numbers
 from trainers.fitting.data import Data
-from trainers.seeding import derive_seed
+from trainers.seeding import derive_seed, keeping_generators
 
 _Calls = dict[str | None, "Call"]
 _by_model: weakref.WeakKeyDictionary[keras.Model, _Calls] = weakref.WeakKeyDictionary()
@@ -56,7 +56,9 @@ class Call:
     def begin(self) -> None:
         """Leaves the last call's data as its training did, since this call may read it too."""
         while self._earlier_sources:
-            self._earlier_sources.pop().catch_up()
+            if not (source := self._earlier_sources.pop()).is_paused:
+                with keeping_generators(source=source):
+                    source.catch_up()
 
     def note_start(self, model: keras.Model, data: Data) -> None:
         """Notes what tells a fold or a trial of a loop from the same script run again."""

@@ -6,7 +6,6 @@ Keras's own adapters check those arguments and cast the arrays, so both accept t
 import dataclasses
 import inspect
 import itertools
-import random
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainers.fitting import keras_internals
-from trainers.seeding import derive_seed, temporary_seeds
+from trainers.seeding import PYTHON_AND_NUMPY, borrowing, derive_seed, keeping_generators, remember
 from trainers.sources import Arrays
 from trainers.sources.arrays import Batching
 from trainers.sources.batches import fingerprint
@@ -79,7 +78,8 @@ def adapt(
     is_generator = inspect.isgenerator(x)
     if is_generator:
         x = _with_own_generators(x, seed)
-    with temporary_seeds(seed, host=True):  # An adapter reads two batches, to learn their shapes.
+    # An adapter reads two batches, to learn their shapes.
+    with keeping_generators(), borrowing(PYTHON_AND_NUMPY, seed):
         adapter = keras_internals.get_data_adapter(
             x, y, sample_weight, batch_size, steps, shuffle, class_weight
         )
@@ -135,24 +135,16 @@ def _as_array(array: Any) -> Any:
 
 def _with_own_generators(batches: Iterator, seed: int) -> Iterator:
     """Gives a generator its own `random` and `np.random`, so that a replay draws the same."""
-    with temporary_seeds(seed, host=True):
-        own = random.getstate(), np.random.get_state()
+    with borrowing(PYTHON_AND_NUMPY, seed):
+        take_back = remember(PYTHON_AND_NUMPY)
     while True:
-        others = _swap_generators(own)
-        try:
+        with borrowing(PYTHON_AND_NUMPY):
+            take_back()
             batch = next(batches, None)
-        finally:
-            own = _swap_generators(others)
+            take_back = remember(PYTHON_AND_NUMPY)
         if batch is None:
             return
         yield keras.tree.map_structure(keras_internals.from_scipy, batch)
-
-
-def _swap_generators(states: tuple) -> tuple:
-    before = random.getstate(), np.random.get_state()
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    return before
 
 
 class _KerasPyDataset(keras.utils.PyDataset):

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from trainers.errors import TrainingError
 from trainers.fitting.data import Data
+from trainers.seeding import borrowing
 from trainers.sources import Listener, carried, open_source
 
 _MANY = 2**62
@@ -113,14 +114,14 @@ class KerasEpochs:
     def seek(self, state: dict[str, Any]) -> None:
         self.epoch, self.taken, self.between_epochs = state["keras_epoch"]
         self.between_epochs |= self.room <= 0  # `steps_per_epoch` may have been lowered.
-        with carried.putting_back(self._common_generators()):
+        with borrowing(self._common_generators()):
             self._source.seek(state)
 
     def catch_up(self) -> None:
         if self._beside and self._common_generators():
             self._beside.catch_up()
         if self._source.is_behind:
-            with carried.putting_back(self._common_generators()):
+            with borrowing(self._common_generators()):
                 self._source.catch_up()
 
     @contextlib.contextmanager

@@ -9,7 +9,6 @@ from collections.abc import Collection
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from checkpointing import Keep
@@ -20,7 +19,7 @@ from trainers.fitting.data import adapt
 from trainers.fitting.fitter import Fitter
 from trainers.fitting.plan import Plan
 from trainers.resume.settings import as_json
-from trainers.seeding import current_seed, derive_seed
+from trainers.seeding import current_seed, derive_seed, keeping_generators
 
 
 def fit(
@@ -144,7 +143,7 @@ def fit(
 def _run(
     model: keras.Model, plan: Plan, max_seconds: float | None, **options: Any
 ) -> keras.callbacks.History:
-    fitter, numpy_state = Fitter(model, plan, **options), np.random.get_state()
+    fitter = Fitter(model, plan, **options)
     callbacks = fitter.callbacks
     try:
         report = fitter.train(epochs=plan.epochs, max_seconds=max_seconds)
@@ -154,10 +153,10 @@ def _run(
     finally:
         # The script's later draws, such as a new layer's, must not depend on a restart.
         random.setstate(fitter.script_random)
-        np.random.set_state(numpy_state)
     callbacks.history.finished = report.finished
     if report.finished:
-        callbacks.end(fitter.logs, in_last_epoch=report.epoch == plan.epochs)
+        with keeping_generators():
+            callbacks.end(fitter.logs, in_last_epoch=report.epoch == plan.epochs)
         plan.call.finish(report.step, fitter.logs, fitter.sources)
     else:
         callbacks.close_files()

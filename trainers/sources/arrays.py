@@ -109,8 +109,8 @@ class Table:
         self._structure = self._collect(arrays, "arrays")
         lengths = {name: len(column) for name, column in self.columns.items()}
         if len(set(lengths.values())) > 1:
-            found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
-            raise ValueError(f"The arrays must have the same number of rows, but {found}.")
+            counts = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+            raise ValueError(f"The arrays must have the same number of rows, but {counts}.")
         self.rows = max(lengths.values(), default=0)
         if not self.rows:
             raise ValueError("The arrays have no rows.")
@@ -180,11 +180,11 @@ def _gather(column: np.ndarray, rows: np.ndarray, wanted: np.ndarray | None) -> 
     if wanted is None:
         # `take` is the faster, but it would first copy a whole array that has gaps.
         return column.take(rows, axis=0) if column.flags.c_contiguous else column[rows]
-    found = np.zeros((len(rows), *column.shape[1:]), column.dtype)
+    batch = np.zeros((len(rows), *column.shape[1:]), column.dtype)
     if column.dtype.hasobject:
-        found[:] = ""
-    found[wanted] = column[rows[wanted]]
-    return found
+        batch[:] = ""
+    batch[wanted] = column[rows[wanted]]
+    return batch
 
 
 def _as_tensor(array: np.ndarray) -> tf.Tensor:

@@ -4,6 +4,9 @@ import abc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+OwnRows = Callable[[int], slice]
+"""Which rows of a batch of some size this process trains on."""
+
 
 class Listener(Protocol):
     """Takes what a source has to tell the user."""
@@ -49,11 +52,12 @@ class Source(abc.ABC):
         between_epochs: The latest batch was the last of its epoch. True at the start.
         length: The number of batches in an epoch, where that is known. It may be infinite.
         is_empty: The step takes no data, and each batch is None.
+        is_paused: It has read up to its position, and then stopped its threads or workers.
         kind: Names the order in which this source reads. Sources of one kind share positions.
     """
 
     kind: str
-    is_empty = False
+    is_empty = is_paused = False
     length: float | None = None
 
     def __init__(self, listener: Listener) -> None:
@@ -102,7 +106,10 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def take(self, count: int) -> Iterator:
-        """Yields up to `count` batches of this epoch, and moves on as each has been used."""
+        """Yields up to `count` batches of this epoch, and moves on as each has been used.
+
+        After a signal it may stop early, as the signal may have ended the data's workers.
+        """
 
     @abc.abstractmethod
     def cursor(self, count: int) -> Cursor | None:
@@ -145,6 +152,9 @@ class Source(abc.ABC):
 
     def catch_up(self) -> None:  # noqa: B027 (most sources put nothing off)
         """Does now what `seek` has put off. It starts no new epoch."""
+
+    def pause(self) -> None:  # noqa: B027 (most sources draw nothing)
+        """Lets go of the global generators until the next `prepare`, as the program needs them."""
 
     @abc.abstractmethod
     def _notes(self) -> dict[str, Any]:

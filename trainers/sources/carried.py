@@ -1,35 +1,20 @@
 """What data carries from one epoch into the next: generators, shuffles and plain attributes."""
 
-import contextlib
 import copy
-import random
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers.seeding import seed_host
+from trainers.seeding import accessors
 from trainers.sources import tf_internals
 from trainers.sources.pipeline import Pipeline
 
 _COPY_BYTES = 2**26
 _ONE_ITERATOR = 2
 _MANY_ITERATORS = 2**24
-
-
-def global_generators() -> list[Any]:
-    """Those that a loader uses unless it has one of its own."""
-    torch = sys.modules.get("torch")
-    return [random, np.random, *([torch.default_generator] if torch else [])]
-
-
-def seed_globals(seed: int) -> None:
-    seed_host(seed)
-    for generator in global_generators()[2:]:
-        generator.manual_seed(seed)
 
 
 def get_states(generators: Sequence) -> list[Any]:
@@ -50,39 +35,17 @@ def changed(generators: Sequence, states: Sequence) -> list[Any]:
     return [generator for generator, state in pairs if not _equal(_get_state(generator), state)]
 
 
-@contextlib.contextmanager
-def putting_back(generators: Sequence) -> Iterator[None]:
-    before = get_states(generators)
-    try:
-        yield
-    finally:
-        set_states(generators, before)
-
-
 def _get_state(generator: Any) -> Any:
-    if isinstance(generator, tf.Variable):
-        return generator.numpy()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if generator is random or isinstance(generator, random.Random):
-        version, words, gaussian = generator.getstate()
-        return {"version": version, "words": np.array(words, np.uint32), "gaussian": gaussian}
-    if generator is np.random or isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.get_state().numpy()
+    state = accessors(generator)[0]()
+    if isinstance(state, tuple):  # Python's, whose 625 numbers are best saved as an array.
+        return {"version": state[0], "words": np.array(state[1], np.uint32), "gaussian": state[2]}
+    return state
 
 
 def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, tf.Variable):
-        generator.assign(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif generator is random or isinstance(generator, random.Random):
-        generator.setstate((state["version"], tuple(state["words"].tolist()), state["gaussian"]))
-    elif generator is np.random or isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.set_state(sys.modules["torch"].tensor(state))
+    if isinstance(state, dict) and "words" in state:
+        state = state["version"], tuple(state["words"].tolist()), state["gaussian"]
+    accessors(generator)[1](state)
 
 
 def _outline(state: Any) -> Any:

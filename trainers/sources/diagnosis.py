@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trainers.sources import carried
+from trainers.seeding import global_generators
 from trainers.sources.epochs import Epochs
 from trainers.sources.loaders import PyDatasetReader
 from trainers.sources.readers import Reader
@@ -18,7 +18,7 @@ _GOES_ON = "The run goes on with the new data, so it differs from one that was n
 
 def draws_globally(epochs: Epochs) -> bool:
     """Whether the latest epoch's first batch drew from a generator that all threads share."""
-    return any(x is y for x in epochs.drawing for y in carried.global_generators())
+    return any(x is y for x in epochs.drawing for y in global_generators())
 
 
 def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Opens any epoch of a user's data, as it comes in a run that reads them all in turn."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers.seeding import derive_seed
+from trainers.seeding import borrowing, derive_seed, global_generators, seed_generators
 from trainers.sources import batches, carried, repairs
 from trainers.sources.arrays import Arrays, Batching
 from trainers.sources.batches import ALL
@@ -17,7 +16,6 @@ from trainers.sources.loaders import LoaderReader, PyDatasetReader, has_state_di
 from trainers.sources.pipeline import Pipeline
 from trainers.sources.reach import Reach
 from trainers.sources.readers import DatasetReader, Mark, Reader
-from trainers.tf_internals import temporary_seed
 
 
 class Epochs:
@@ -45,7 +43,7 @@ class Epochs:
         self.drawing: list = []
         self.own_noise = self.seeds_globals = True
         self._seed = seed
-        self._found = self.reach.generators if self.runs_python else []
+        self._in_reach = self.reach.generators if self.runs_python else []
         self._attributes = carried.Attributes(data if self.has_memory else None)
         self._known: dict[int, tuple[list, list[Mark]]] = {0: (self.states(), [])}
         self._next = 0  # The epoch that the data would give if it were iterated now.
@@ -55,7 +53,7 @@ class Epochs:
     @property
     def generators(self) -> list[Any]:
         """The generators that the data can reach, and the variables that its maps change."""
-        return [*self._found, *(self.pipeline.variables if self.pipeline else ())]
+        return [*self._in_reach, *(self.pipeline.variables if self.pipeline else ())]
 
     @property
     def runs_python(self) -> bool:
@@ -82,7 +80,7 @@ class Epochs:
 
     def with_variables(self, values: list) -> list | None:
         """A `start` of which only the values of the maps' variables are known."""
-        return [None] * len(self._found) + values if values else None
+        return [None] * len(self._in_reach) + values if values else None
 
     def open(
         self,
@@ -155,17 +153,17 @@ class Epochs:
         if epoch == 0:
             self._attributes.remember()
         self.shuffles.set_epoch(epoch)
-        carried.set_states(self._found, start or ())
-        found = carried.get_states(self._found)
+        carried.set_states(self._in_reach, start or ())
+        states = carried.get_states(self._in_reach)
         if self.seeds_globals:
-            carried.seed_globals(seed)
-        everything = [*self._found, *carried.global_generators()]
+            seed_generators(seed, global_generators())
+        everything = [*self._in_reach, *global_generators()]
         before = carried.get_states(everything)
         if self.is_function:
             self._call(epoch, seed)
-        variables = self.generators[len(found) :]
-        carried.set_states(variables, (start or ())[len(found) :])
-        self.start = found + carried.get_states(variables)
+        variables = self.generators[len(states) :]
+        carried.set_states(variables, (start or ())[len(states) :])
+        self.start = states + carried.get_states(variables)
         if self.is_function:  # What the call itself has drawn says nothing about threads.
             before = carried.get_states(everything)
         self._next = epoch + 1
@@ -176,7 +174,7 @@ class Epochs:
         return reader
 
     def _call(self, epoch: int, seed: int) -> None:
-        with temporary_seed(seed) if self.seeds_globals else contextlib.nullcontext():
+        with borrowing((), seed if self.seeds_globals else None):
             self.current = data = self.data(epoch)
         batches.check_batches(data, f"data({epoch})")
         self.pipeline = Pipeline(data) if isinstance(data, tf.data.Dataset) else None
@@ -191,8 +189,8 @@ class Epochs:
         if isinstance(data, Arrays):
             return Reader(Batching(data, self._seed).batches(epoch))
         if isinstance(data, keras.utils.PyDataset):
-            return PyDatasetReader(data, self._found, seed)
-        return LoaderReader(data, self._found)
+            return PyDatasetReader(data, self._in_reach, seed)
+        return LoaderReader(data, self._in_reach)
 
     @property
     def repeats_noise(self) -> bool:
@@ -204,6 +202,6 @@ class Epochs:
 
     def shared(self, has_threads: bool) -> list[Any]:
         """See `Source.shared`."""
-        drawn = [x for x in self._found if has_threads and any(x is y for y in self.drawing)]
+        drawn = [x for x in self._in_reach if has_threads and any(x is y for y in self.drawing)]
         loaders = [self.current] if has_state_dict(self.current) else []
-        return [*drawn, *self.generators[len(self._found) :], *loaders]
+        return [*drawn, *self.generators[len(self._in_reach) :], *loaders]

@@ -9,16 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from trainers.sources.arrays import Arrays, Batching
-from trainers.sources.base import Cursor, Listener, Position, Source
+from trainers.sources.base import Cursor, Listener, OwnRows, Position, Source
 
 DEVICE_BYTES = 2**30
 """Arrays up to this size are copied to the device. Larger ones are sent a window at a time."""
 
 _WINDOW_BYTES = 2**25
 _WINDOW_BATCHES = 256
-
-OwnRows = Callable[[int], slice]
-"""Which rows of a batch of some size this process trains on."""
 
 
 class ArraySource(Source):

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from trainers.seeding import derive_seed
+from trainers.seeding import derive_seed, global_generators, seed_generators
 from trainers.sources import carried
 from trainers.sources.batches import END, fingerprint, length
 from trainers.sources.readers import Budget, Mark, Reader
@@ -33,7 +33,7 @@ class LoaderReader(Reader):
     """
 
     def __init__(self, loader: Any, generators: Sequence) -> None:
-        self._loader, self._generators = loader, [*generators, *carried.global_generators()]
+        self._loader, self._generators = loader, [*generators, *global_generators()]
         self._at_opening = carried.get_states(self._generators)
         super().__init__(loader)
         self._on_iterator = all(hasattr(self.iterator, name) for name in ("get_state", "set_state"))
@@ -104,7 +104,7 @@ class PyDatasetReader(LoaderReader):
         if not self._is_over:
             self._is_over = True
             self.close()
-            carried.seed_globals(derive_seed(self._seed, "end"))
+            seed_generators(derive_seed(self._seed, "end"), global_generators())
             self._dataset.on_epoch_end()
 
     def _get_state(self) -> int:
@@ -156,7 +156,7 @@ def _end_with_parent() -> None:
 
 def _read_in_worker(index: int) -> Any:
     # By the batch, since chance decides which worker gets it.
-    carried.seed_globals(derive_seed(_worker["seed"], index))
+    seed_generators(derive_seed(_worker["seed"], index), global_generators())
     return _worker["dataset"][index]
 
 

@@ -1,21 +1,18 @@
 """The data that evaluations and hooks read. It must not depend on the run's past, or change it."""
 
 import contextlib
-import contextvars
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from trainers.graphs import written_variables
-from trainers.seeding import current_seed
+from trainers.seeding import borrowing, current_seed, data_threads_draw, global_generators
 from trainers.sources import batches, carried, tf_internals
 from trainers.sources.base import Listener, Source
 from trainers.sources.batches import END
 from trainers.sources.epochs import Epochs
 from trainers.sources.reach import Reach
-
-_training_data_draws = contextvars.ContextVar("training_data_draws", default=False)
 
 
 class Passes:
@@ -43,13 +40,13 @@ class Passes:
         """Gives the batches of a pass. Afterwards every generator is as it was before."""
         epochs = self._epochs
         # A function is called under the seeds that the Trainer gives the whole evaluation.
-        epochs.seeds_globals = not (self._is_function or _training_data_draws.get())
-        seeded = carried.global_generators() if epochs.seeds_globals else []
-        with carried.putting_back([*epochs.generators, *seeded]):
+        epochs.seeds_globals = not (self._is_function or data_threads_draw())
+        seeded = global_generators() if epochs.seeds_globals else []
+        with borrowing([*epochs.generators, *seeded]):
             start = epochs.states() if self._is_function else None
             carried.set_states(epochs.generators, start or self._states)
-            with contextlib.closing(self._read(number, start)) as found:
-                yield found
+            with contextlib.closing(self._read(number, start)) as pass_batches:
+                yield pass_batches
 
     def _read(self, number: int, start: list | None) -> Any:
         reader = self._epochs.open(number, start)
@@ -112,12 +109,8 @@ class Bystanders:
         known = {*map(id, saved)}
         generators = [x for x in generators if id(x) in self._reachable]
         generators += [x for x in self._generators if id(x) not in known]
-        token = _training_data_draws.set(self._source.runs_python)
-        try:
-            with carried.putting_back([x for x in generators if id(x) not in in_use]):
-                yield
-        finally:
-            _training_data_draws.reset(token)
+        with borrowing(x for x in generators if id(x) not in in_use):
+            yield
 
 
 def _checked(data: Any) -> Any:

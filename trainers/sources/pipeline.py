@@ -73,7 +73,7 @@ class Pipeline:
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self.dataset = dataset
-        self.stages = [Stage(*found) for found in walk(dataset)]
+        self.stages = [Stage(stage, later) for stage, later in walk(dataset)]
         self.variables = list({id(v): v for s in self.stages for v in s.variables}.values())
         self.runs_python = any(stage.runs_python for stage in self.stages)
         self.has_generator = any(n.op == "GeneratorDataset" for s in self.stages for n in s.nodes)
@@ -193,7 +193,7 @@ class Pipeline:
                 used += ["host"] * Reach(*tf_internals.stage_functions(stage.dataset)).names_random
             for generator in used:
                 threads[generator].add(sum(name in _RUN_AHEAD for name in stage.later))
-        return any(len(found) > 1 for found in threads.values())
+        return any(len(users) > 1 for users in threads.values())
 
     def _gives_up_order(self, stage: Stage) -> bool:
         if not stage.is_parallel:

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainers.errors import TrainingError
+from trainers.seeding import global_generators, remember
 from trainers.sources import batches, carried, diagnosis
 from trainers.sources.base import Cursor, Listener, Position, Source
 from trainers.sources.batches import ALL, END, fingerprint
@@ -31,7 +32,9 @@ class StreamSource(Source):
         self._first = ""  # The fingerprint of this epoch's first batch.
         self._origin = ""  # That of the run's first.
         self._sought: dict[str, Any] | None = None  # The notes of a seek that is not yet done.
-        self._paused: list | None = None  # The generators, if that seek has opened its epoch.
+        self._is_open = False  # That seek has opened its epoch.
+        # Gives the generators the states that the reader left them in, once others have had them.
+        self._take_back: Callable[[], None] | None = None
         self._expected_length: float | None = None
         self._told: set[str] = set()
 
@@ -75,7 +78,8 @@ class StreamSource(Source):
             if self.runs_python or (self._reader.has_threads and self.shared):
                 self._close()
             else:
-                self._paused = carried.get_states(self._host_generators())
+                self._is_open = True
+                self._take_back = remember([*self.generators, *global_generators()])
         return self.peek() if self._example is None else self._example
 
     def batch_spec(self) -> Any:
@@ -95,6 +99,18 @@ class StreamSource(Source):
         assert isinstance(self._reader, DatasetReader)
         self._reader.advance(count, value, more)
         self._follow_reader()
+
+    def pause(self) -> None:
+        if self.runs_python:  # Its threads cannot be held, so they are ended.
+            self._put_off()
+            self._close()
+        elif self._reader.batch is not END and self.epochs.runs_python:
+            self._take_back = self._take_back or remember(global_generators())
+
+    def _put_off(self) -> None:
+        """Keeps the position as notes, from which `catch_up` will open the data again."""
+        self.is_paused |= self._sought is None
+        self._sought, self._is_open = self._notes(), False
 
     def _open(self, epoch: int, notes: dict[str, Any] | None = None) -> None:
         """Puts the reader at the first batch of an epoch, of which there may be saved notes."""
@@ -123,7 +139,7 @@ class StreamSource(Source):
 
     def _close(self) -> None:
         self._reader.close()
-        self._reader = Reader(())
+        self._reader, self._is_open, self._take_back = Reader(()), False, None
 
     def _cannot_restart(self) -> bool:
         """Whether the data is an iterator that has been started, and has no state to set."""
@@ -142,9 +158,6 @@ class StreamSource(Source):
         if message not in self._told:
             self._told.add(message)
             self._listener.warn(message)
-
-    def _host_generators(self) -> list:
-        return [*self.epochs.generators, *carried.global_generators()]
 
     # Saving the position, and getting back to it.
 
@@ -180,7 +193,8 @@ class StreamSource(Source):
             self.epochs.shuffles.load_state_dict(notes["shuffles"])
         self.epoch, self.taken, self.between_epochs = position
         self._origin, self.length = notes.get("origin", self._origin), notes.get("length")
-        self._sought, self._paused, self._expected_length = notes, None, None
+        self._sought, self._expected_length = notes, None
+        self._is_open = self.is_paused = False
         if self.epoch >= 0 and self.epochs.pipeline is None:
             self.example()  # Only a batch tells what the step must be traced with.
 
@@ -189,14 +203,15 @@ class StreamSource(Source):
         return self._sought is not None
 
     def catch_up(self) -> None:
+        if self._take_back:
+            self._take_back()
+        self._take_back, self.is_paused = None, False
         if (notes := self._sought) is None or self.epoch < 0:
             self._sought = None
             return
-        if self._paused is None:
+        if not self._is_open:
             self._open(self.epoch, notes)
-        else:
-            carried.set_states(self._host_generators(), self._paused)
-        self._paused, epochs, reader = None, self.epochs, self._reader
+        self._is_open, epochs, reader = False, self.epochs, self._reader
         # A loader's own state says which epoch it is in, so its first batch need not be that one.
         is_loader = isinstance(reader, LoaderReader) and not isinstance(reader, PyDatasetReader)
         marks = notes.get("marks", [])

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
+from summaries import mask_urls
+
 _LINES_SHOWN = 30
 
 
@@ -15,8 +17,8 @@ class CheckpointError(RuntimeError):
     """
 
     def __init__(self, problem: str = "", remedy: str = "") -> None:
-        super().__init__(problem)
-        self.problem, self.remedy = problem, remedy
+        self.problem, self.remedy = mask_urls(problem), mask_urls(remedy)
+        super().__init__(self.problem)
 
     def __str__(self) -> str:
         separator = "\n" if "\n" in self.problem else " "

@@ -79,7 +79,8 @@ def find(location: Location, step: catalog.Step = None) -> Saved:
         if file := find_file(location, foreign.FLAT_SUFFIXES, step):
             return _open_flat(*file)
         store = open_store(location)
-        parent, slash, name = str(store).removesuffix(".index").rpartition("/")
+        usable = str(store) if store.is_local else store.address  # with any password
+        parent, slash, name = usable.removesuffix(".index").rpartition("/")
         if not os.path.isdir(store.address) and not parent.endswith(":/"):
             around = open_store(parent + slash or ".")
             if name == manifest.BUNDLE and catalog.is_single(around):

@@ -44,9 +44,9 @@ class Saver:
             catalog.refuse_foreign(self._store)
         if self.latest is not None and step <= self.latest:
             raise CheckpointError(
-                f"Cannot save step {step}: {self._store} has reached step {self.latest}. Use "
-                "another folder. In Python, continue from there with restore(), or go back with "
-                "restore(step, rollback=True)."
+                f"Cannot save step {step}: {self._store} has reached step {self.latest}.",
+                "Use another folder. In Python, continue from there with restore(), or go back "
+                "with restore(step, rollback=True).",
             )
 
     def commit(
@@ -102,6 +102,6 @@ class Saver:
         # After a restart each manifest costs a request, so those that decide nothing are not read.
         settled = {s for s in steps if keep.every and s % keep.every == 0 and not keep.best}
         unread = sorted(set(steps) - settled - set(self._metrics))
-        known = {s: found.metrics for s, found in catalog.manifests(self._store, unread).items()}
+        known = {s: saved.metrics for s, saved in catalog.manifests(self._store, unread).items()}
         self._metrics = {s: self._metrics[s] for s in steps if s in self._metrics} | known
         return expired({**{s: {} for s in settled}, **self._metrics, **coming}, keep)

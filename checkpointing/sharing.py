@@ -18,7 +18,6 @@ from checkpointing.format.bundle import Blob, Written
 from checkpointing.format.manifest import INDEX
 from checkpointing.stores import Store
 from checkpointing.stores.base import Draft, folder_name
-from checkpointing.stores.disk import sync
 
 _LEAST_BYTES = 1 << 20  # a smaller file is quicker to write than to look after
 _LEAST_CURRENT = 0.75  # the share of a file that must be current; the rest is dead weight
@@ -86,7 +85,7 @@ class TensorWriter:
             entries = {name: file.written.entries[name]._replace(shard=shard) for name in names}
             written = Written(entries, {name: blobs.pop(name).fingerprint for name in names})
             files[shard] = _File("", file.size, written, uses=file.uses + 1)
-        for shard, written in bundle.write(draft.folder, blobs, groups, count, sync).items():
+        for shard, written in bundle.write(draft.folder, blobs, groups, count, draft.sync).items():
             files[shard] = _File("", sum(e.size for e in written.entries.values()), written)
 
         entries = {n: entry for file in files.values() for n, entry in file.written.entries.items()}

@@ -1,6 +1,7 @@
 """Takes the secrets out of URLs, before they are printed or written down."""
 
 import re
+from urllib.parse import unquote
 
 MASK = "***"
 
@@ -31,6 +32,17 @@ def mask_urls(text: str) -> str:
     """
     text = _LOGIN.sub(_masked_login, text)
     return _QUERY.sub(lambda url: _SECRET_VALUE.sub(rf"\1{MASK}", url[0]), text)
+
+
+def mask_secrets_of(url: str, text: str) -> str:
+    """Like `mask_urls`, and also masks the secrets of `url` where `text` has them by themselves."""
+    match = re.fullmatch(re.escape(mask_urls(url)).replace(re.escape(MASK), "(.*)"), url)
+    secrets = match.groups() if match else ()
+    # A driver that misreads a URL quotes the piece of it that it took for a port or a path.
+    pieces = {piece for s in secrets for piece in (s, unquote(s), *re.split(r"[/?#:]", s)) if piece}
+    for piece in sorted(pieces, key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(piece)}(?!\w)", MASK, text)
+    return mask_urls(text)
 
 
 def _masked_login(match: re.Match[str]) -> str:

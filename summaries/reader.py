@@ -173,10 +173,7 @@ def read_run(directory: Location, *, raw: bool = False) -> Run:
 def read_runs(root: Location, *, raw: bool = False) -> dict[str, Run]:
     """Reads every folder with event files under `root`, which is itself named "."."""
     folder = existing_folder(root)
-    return {
-        name: Run(folder if name == "." else open_folder(f"{folder}/{name}"), raw)
-        for name in folder.runs()
-    }
+    return {name: Run(folder.below(name), raw) for name in folder.runs()}
 
 
 def read_events(path: Location) -> Iterator[Event]:
@@ -184,7 +181,7 @@ def read_events(path: Location) -> Iterator[Event]:
     parent, name = os.path.split(path)
     folder = open_folder(parent)
     read, size = functools.partial(folder.read, name), folder.size(name)
-    report = functools.partial(warn_of_damage, os.fspath(path))
+    report = functools.partial(warn_of_damage, f"{folder}/{name}")
     for block in records.read_blocks(read, 0, size, report):
         for i in range(len(block.bounds) - 1):
             try:

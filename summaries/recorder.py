@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from summaries import tensors, tracing
 from summaries.entries import Entry, naming
-from summaries.folders import LocalFolder, Location, open_folder
+from summaries.folders import Location, open_folder
 from summaries.history import Position
 from summaries.log import EventLog
 from summaries.relay import Relay
@@ -50,8 +50,7 @@ class Recorder:
         self._log: EventLog | None = None
         if logdir is not None:
             folder = open_folder(logdir)
-            if isinstance(folder, LocalFolder):
-                folder.make()
+            folder.make()
             self._log = EventLog(folder, filename_suffix, max_queue, flush_secs)
             weakref.finalize(self, setattr, self._log, "abandoned", True).atexit = False
 

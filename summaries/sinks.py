@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 
 from summaries import records, rewind
-from summaries.folders import Folder, LocalFolder, RemoteFolder
+from summaries.folders import Folder, LocalFolder
 from summaries.history import Stream, file_name
 from summaries.index import DamageWarning
 
@@ -61,7 +61,7 @@ class FileSink:
     def committer(self) -> Callable[[], None]:
         """Returns a function that makes all writes so far durable, and can run beside new ones."""
         names, self._unsynced = self._unsynced, set()
-        return lambda: self._folder.sync(names) if names else None
+        return lambda: self._folder.sync(*names, "") if names else None
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -71,11 +71,11 @@ class FileSink:
     def _open(self, stream: Stream) -> io.FileIO:
         sizes = self._folder.event_files()
         self._name = file_name(stream, after=max(sizes, default=""))
-        self._folder.remove_old_drafts()
+        self._folder.tidy(older_than_secs=3600)  # no writer can still be at those
         # A rewind counts whole or not at all, even if the power fails.
         opening = rewind.opening(self._folder, sizes, stream, self._end)
         self._folder.publish(self._name, [opening], durable=stream.rewinds)
-        file = self._folder.open_to_append(self._name)
+        file = self._folder.open_for_append(self._name)
         self._shift, self._file = file.tell() - self._end, file
         return file
 
@@ -87,7 +87,7 @@ class SegmentSink:
     and it does not matter whether an upload that failed has arrived after all.
     """
 
-    def __init__(self, folder: RemoteFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._name = ""
         self._stream: Stream | None = None

@@ -45,12 +45,7 @@ def thin_runs(
         )
     if target.runs():
         raise FileExistsError(f"{target} has event files already; choose a new output.")
-    counts = {}
-    for name in source.runs():
-        below = "" if name == "." else f"/{name}"
-        folders = open_folder(f"{source}{below}"), open_folder(f"{target}{below}")
-        counts[name] = _thin(*folders, points, raw)
-    return counts
+    return {run: _thin(source.below(run), target.below(run), points, raw) for run in source.runs()}
 
 
 def _resolved(folder: Folder) -> str:

@@ -41,7 +41,7 @@ ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|changes|observers|evaluat
     [
         ("summaries/**/*.py", "checkpointing|trainers"),
         ("summaries/encoders/*.py", r"summaries\.(writer|recorder|log|sinks|folders)"),
-        ("checkpointing/**/*.py", "summaries|trainers"),
+        ("checkpointing/**/*.py", r"summaries(?!\.(Folder|open_folder|mask_urls)$)|trainers"),
         ("trainers/[!_]*.py", rf"trainers\.({ABOVE_THE_TRAINER})"),
         ("trainers/sources/*.py", rf"trainers\.({ABOVE_ITS_PARTS}|engine|checks)"),
         ("trainers/engine/*.py", rf"summaries|trainers\.({ABOVE_ITS_PARTS}|checks|folder|console)"),

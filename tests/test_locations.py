@@ -1,4 +1,4 @@
-"""`summaries` and `checkpointing` share no code, and treat paths, URLs and failures alike."""
+"""`summaries` and `checkpointing` treat paths, URLs and failures alike."""
 
 import contextlib
 import sys

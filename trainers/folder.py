@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+import io
 import itertools
 import json
 import os
 import posixpath
-from typing import Any
+from typing import Any, BinaryIO
 
-from summaries import SummaryWriter, open_folder, read_events
+from summaries import SummaryWriter, mask_urls, open_folder, read_events
 from trainers.errors import TrainingError
 
 CONFIG = "config.json"
@@ -20,7 +21,7 @@ class Origin:
     """Where a fork comes from.
 
     Attributes:
-        parent: The parent's absolute path, or its URL.
+        parent: The parent's absolute path, or its URL with any password masked.
         given: The same as the program gave it, which still holds after the project has moved.
         step: That of the checkpoint.
         complete: Whether everything has been copied.
@@ -33,7 +34,14 @@ class Origin:
 
 
 class RunFolder:
-    """A folder or an fsspec URL. Making one touches nothing."""
+    """A folder or an fsspec URL. Making one touches nothing. Its `str` has any password masked.
+
+    The folder may be a link, but no write follows a link out of it: a run may be someone else's.
+
+    Attributes:
+        location: The path or URL to open it by, with any password.
+        absolute: Its real path or its masked URL, by which it can be compared and recorded.
+    """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.path.expanduser(location)
@@ -42,10 +50,15 @@ class RunFolder:
         self.absolute = str(self._files) if self.is_remote else os.path.realpath(str(self._files))
 
     def __str__(self) -> str:
-        return self.location
+        return mask_urls(self.location)
 
     def __truediv__(self, name: str) -> str:
-        return posixpath.join(str(self._files), name)
+        """The address of something to write, with any password. Refuses a link that leads out."""
+        return self._files.address_to_write(name)
+
+    def address_to_read(self, name: str) -> str:
+        """Like `/`, for what is only read, and so may be a link."""
+        return posixpath.join(self._files.address, name)
 
     def read(self, name: str) -> bytes | None:
         """A file's content, or None if there is no such file."""
@@ -63,11 +76,15 @@ class RunFolder:
         if self.is_remote:
             self.write(name, (self.read(name) or b"") + content)
         else:
-            with open(self / name, "ab") as file:
+            with io.BufferedWriter(self._files.open_for_append(name)) as file:
                 file.write(content)
 
+    def open_for_append(self, name: str) -> BinaryIO:
+        """Opens a file on a disk, unbuffered. A link in its place is replaced by a new file."""
+        return self._files.open_for_append(name)
+
     def holds_a_run(self) -> bool:
-        has_events = any(open_folder(self / name).event_files() for name in ("", "train", "eval"))
+        has_events = any(self._files.below(name).event_files() for name in (".", "train", "eval"))
         return has_events or any(map(self._files.exists, (CONFIG, "checkpoints")))
 
     def is_inside(self, other: "RunFolder") -> bool:
@@ -79,10 +96,11 @@ class RunFolder:
             return None
         try:
             fields = json.loads(content)
-            return Origin(*(fields[field.name] for field in dataclasses.fields(Origin)))
+            parent, given = mask_urls(fields["parent"]), mask_urls(fields["given"])
+            return Origin(parent, given, fields["step"], fields["complete"])
         except (KeyError, TypeError, ValueError):
             raise ValueError(
-                f"{self / ORIGIN} is damaged. It only names the run's parent, so you can delete it."
+                f"{self}/{ORIGIN} is damaged. It only names the run's parent, so you can delete it."
             ) from None
 
     def record_origin(self, origin: Origin) -> None:
@@ -103,7 +121,8 @@ class RunFolder:
         recorded = [
             name
             for name in self._files.event_files()
-            if ".config-" in name or (before and _holds_hparams_of_format_1(self / name))
+            if ".config-" in name
+            or (before and _holds_hparams_of_format_1(self.address_to_read(name)))
         ]
         expected = [suffix] if config else []
         if before == content and [name[-len(suffix) :] for name in recorded] == expected:

@@ -2,8 +2,10 @@
 
 import abc
 import itertools
+import os
+import posixpath
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,8 +13,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from checkpointing.errors import LockedError
 from checkpointing.format.manifest import BUNDLE
-from checkpointing.stores.locks import Claim
+from summaries import Folder
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,13 +33,6 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def pointer(steps: Sequence[int]) -> bytes:
-    """The `checkpoint` file for `steps`. Its paths are relative, so that folders can be moved."""
-    fields = [("model_checkpoint_path", step) for step in steps[-1:]]
-    fields += [("all_model_checkpoint_paths", step) for step in steps]
-    return "".join(f'{name}: "{folder_name(step)}/{BUNDLE}"\n' for name, step in fields).encode()
-
-
 class Draft(NamedTuple):
     """A checkpoint that is not committed yet.
 
@@ -44,27 +40,35 @@ class Draft(NamedTuple):
         folder: An empty local folder for its files.
         share: `share(source, name)` adds a committed file of the store under `name`, without
             writing its bytes. It returns False where that cannot be done.
+        sync: Makes one of its files durable ahead of the commit.
     """
 
     folder: Path
     share: Callable[[str, str], bool]
+    sync: Callable[[Path], None]
 
 
 class Store(abc.ABC):
-    """A folder of checkpoints. Its `str` is its path or URL. Failures are OSErrors.
+    """A folder of checkpoints. Its `str` is its path or masked URL. Failures are OSErrors.
 
     Attributes:
-        address: Its URL or real path, which is the same however it was spelled.
+        address: Its URL, with any password, or its real path.
+        read, size, stamp, fetch: Those of its `Folder`.
     """
 
-    address: str
-    is_local: bool
-    _threads: int = 4
-    _claim: Claim | None = None
+    def __init__(self, folder: Folder, shown_as: str) -> None:
+        self._folder, self._shown_as = folder, shown_as
+        self.is_local = not folder.is_remote
+        self.address = os.path.realpath(folder.address) if self.is_local else folder.address
+        self.read, self.size = folder.read, folder.size
+        self.stamp, self.fetch = folder.stamp, folder.fetch
 
-    @abc.abstractmethod
+    def __str__(self) -> str:
+        return self._shown_as
+
     def below(self, name: str) -> "Store":
         """The store in one of this one's folders."""
+        return type(self)(self._folder.below(name), posixpath.join(str(self), name))
 
     @abc.abstractmethod
     def names(self) -> list[str]:
@@ -75,46 +79,50 @@ class Store(abc.ABC):
         """The committed steps, in ascending order."""
 
     @abc.abstractmethod
-    def read(self, name: str) -> bytes:
-        """A small file's contents."""
-
-    @abc.abstractmethod
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         """Fills `buffer` from a file. Where the file ends too soon, the rest is zero."""
-
-    @abc.abstractmethod
-    def fetch(self, name: str, target: Path) -> None:
-        """Makes a file readable at the local path `target`."""
-
-    @abc.abstractmethod
-    def size(self, name: str) -> int:
-        """A file's size in bytes."""
-
-    @abc.abstractmethod
-    def stamp(self, name: str) -> Hashable:
-        """Changes when the file is written to. Names of one and the same file share it."""
 
     def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Maps `work` over `items`, with as many at once as suits this store."""
         items = list(items)
-        if len(items) < 2:
+        if min(len(items), self._folder.threads) < 2:
             return list(map(work, items))
-        with ThreadPoolExecutor(self._threads) as pool:
+        with ThreadPoolExecutor(self._folder.threads) as pool:
             return list(pool.map(work, items))
 
     def each_request(self, ask: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Like `each`, for calls that move no data. A disk answers sooner than a thread starts."""
         return list(map(ask, items)) if self.is_local else self.each(ask, items)
 
+    def publish(self, name: str, data: bytes) -> None:
+        """Writes a file durably and in one step, and makes the folder if need be."""
+        self._folder.publish(name, [data])
+        self._folder.sync(posixpath.dirname(name))
+
     # Only the owner calls the rest.
 
-    @abc.abstractmethod
     def acquire(self) -> None:
         """Becomes the one saver, and clears what a killed one left."""
+        try:
+            self._lock = self._folder.lock()
+        except BlockingIOError as error:
+            remedy = "Stop that process, or use another folder."
+            in_python = "In Python, close its manager, or pass read_only=True to read."
+            raise LockedError(str(error), f"{remedy} {in_python}") from None
+        try:
+            self._check_owner()
+            self._clear_leftovers()
+        except BaseException:
+            self.release()
+            raise
 
-    @abc.abstractmethod
     def release(self) -> None:
         """Lets another saver in."""
+        self._lock.release()
+
+    def is_owner(self) -> bool:
+        """False once another job has taken the store, be it after `release`."""
+        return self._lock.successor() is None
 
     @abc.abstractmethod
     def committing(self, step: int) -> AbstractContextManager[Draft]:
@@ -128,32 +136,41 @@ class Store(abc.ABC):
     def move(self, step: int, name: str) -> None:
         """Gives a checkpoint's folder a name under which it no longer counts."""
 
-    @abc.abstractmethod
     def write(self, name: str, data: bytes, *, durable: bool) -> None:
         """Replaces a small file in one step."""
-
-    def publish(self, name: str, data: bytes) -> None:
-        """Writes a file of the user's, and makes the folder if need be. It needs no lock."""
-        self._make_folder("")
-        self.write(name, data, durable=True)
-
-    @abc.abstractmethod
-    def _make_folder(self, name: str) -> None: ...
-
-    def is_owner(self) -> bool:
-        """False once another job has taken the store over."""
-        return self._claim is None or self._claim.holds()
-
-    def _check_owner(self) -> None:
-        if self._claim:
-            self._claim.check()
+        self._check_owner()
+        if durable:
+            self.publish(name, data)
+        else:
+            self._folder.publish(name, [data], durable=False)
 
     def point_at(self, steps: Sequence[int]) -> None:
-        """Rewrites the `checkpoint` file."""
-        self.write(POINTER, pointer(steps), durable=False)
+        """Rewrites the `checkpoint` file. Its paths are relative, so that folders can be moved."""
+        fields = [("model_checkpoint_path", step) for step in steps[-1:]]
+        fields += [("all_model_checkpoint_paths", step) for step in steps]
+        lines = (f'{name}: "{folder_name(step)}/{BUNDLE}"\n' for name, step in fields)
+        self.write(POINTER, "".join(lines).encode(), durable=False)
 
     def unused_name(self, step: int, reason: str) -> str:
         """A name such as `step-400.damaged` or `step-400.damaged-2`."""
         name, taken = f"{folder_name(step)}.{reason}", self.names()
         candidates = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
         return next(candidate for candidate in candidates if candidate not in taken)
+
+    @abc.abstractmethod
+    def _clear_leftovers(self) -> None: ...
+
+    def _share(self, source: str, name: str) -> bool:
+        self._check_owner()
+        try:
+            self._folder.link(source, name)
+        except OSError:
+            return False
+        return True
+
+    def _check_owner(self) -> None:
+        if successor := self._lock.successor():
+            raise LockedError(
+                f"{self} was taken over by {successor}, so this job may no longer save there.",
+                "Give each job a folder of its own.",
+            )

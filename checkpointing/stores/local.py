@@ -2,40 +2,27 @@
 
 import contextlib
 import errno
-import functools
 import os
 import re
 import shutil
 import uuid
-import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from checkpointing.errors import CheckpointError
 from checkpointing.format import manifest
-from checkpointing.stores import disk
 from checkpointing.stores.base import Draft, Store, folder_name, step_of
-from checkpointing.stores.locks import OWNER, Claim, Lock, NoFlockError
 
 # What gcsfuse, Mountpoint and their kin answer when they are asked to rename a folder.
 _NO_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EMFILE, errno.EPERM, errno.EXDEV, errno.EINVAL)
 
 
 class LocalStore(Store):
-    is_local = True
-
-    def __init__(self, path: Path, name: str | None = None) -> None:
-        self._name = name or str(path)
-        self._root = path.absolute()  # the program may change its directory later
-        self.address = os.path.realpath(path)
-
-    def below(self, name: str) -> "LocalStore":
-        return LocalStore(self._root / name, str(Path(self._name, name)))
-
-    def __str__(self) -> str:
-        return self._name
+    @property
+    def _root(self) -> Path:
+        return Path(self._folder.address)
 
     def names(self) -> list[str]:
         try:
@@ -48,45 +35,16 @@ class LocalStore(Store):
     def steps(self) -> list[int]:
         return sorted(step for name in self.names() if (step := step_of(name)) is not None)
 
-    def read(self, name: str) -> bytes:
-        return (self._root / name).read_bytes()
-
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         with (self._root / name).open("rb") as file:
             file.seek(offset)
             buffer[file.readinto(buffer.data) :] = 0
 
-    def fetch(self, name: str, target: Path) -> None:
-        target.symlink_to((self._root / name).resolve(strict=True))
-
-    def size(self, name: str) -> int:
-        return (self._root / name).stat().st_size
-
-    def stamp(self, name: str) -> Hashable:
-        found = (self._root / name).stat()
-        return found.st_ino, found.st_size, found.st_mtime_ns
-
     def acquire(self) -> None:
-        self._make_folder("")
+        self._folder.make()
+        self._folder.sync()
         self._require_renaming()
-        try:
-            self._lock: Lock | Claim = Lock(self._root, str(self))
-        except NoFlockError as error:
-            self._lock = claim = Claim(self.address, lambda: self.read(OWNER))
-            self.write(OWNER, claim.token, durable=True)
-            self._claim = claim
-            _warn_once(
-                f"{self} cannot be locked ({error.strerror}). A job that starts there on another "
-                "machine takes the folder over, and this one then stops at its next save."
-            )
-        for name in self.names():
-            if match := re.fullmatch(r"\.step-([0-9]+)\.tmp", name):
-                self._clear(int(match[1]))
-            elif re.fullmatch(r"\.probe-[0-9a-f]{32}", name):
-                shutil.rmtree(self._root / name, ignore_errors=True)
-
-    def release(self) -> None:
-        self._lock.release()
+        super().acquire()
 
     @contextlib.contextmanager
     def committing(self, step: int) -> Iterator[Draft]:
@@ -96,23 +54,19 @@ class LocalStore(Store):
         aside.mkdir()
 
         def share(source: str, name: str) -> bool:
-            with contextlib.suppress(OSError):
-                os.link(self._root / source, aside / name)
-                return True
-            return False
+            return self._share(source, f"{aside.name}/{name}")
 
         try:
-            yield Draft(aside, share)
-            for path in (*aside.iterdir(), aside):
-                disk.sync(path)
+            yield Draft(aside, share, self._folder.sync)
+            self._folder.sync(*aside.iterdir(), aside)
             self._check_owner()
-            aside.rename(self._root / folder_name(step))
+            self._folder.move({aside.name: folder_name(step)})
         except BaseException:
             with contextlib.suppress(OSError):  # the next owner clears what this cannot
                 self._check_owner()
                 self._clear(step)
             raise
-        disk.sync(self._root)
+        self._folder.sync("")
 
     def delete(self, step: int) -> None:
         self._check_owner()
@@ -123,23 +77,16 @@ class LocalStore(Store):
 
     def move(self, step: int, name: str) -> None:
         self._check_owner()
-        (self._root / folder_name(step)).rename(self._root / name)
-        disk.sync(self._root)
+        self._folder.move({folder_name(step): name})
+        self._folder.sync("")
 
-    def write(self, name: str, data: bytes, *, durable: bool) -> None:
-        self._check_owner()
-        path = self._root / name
-        aside = self._root / f".{path.name}.tmp"
-        aside.unlink(missing_ok=True)
-        aside.write_bytes(data)
-        if durable:
-            disk.sync(aside)
-        aside.replace(path)
-        if durable:
-            disk.sync(path.parent)
-
-    def _make_folder(self, name: str) -> None:
-        disk.make_folder(self._root / name)
+    def _clear_leftovers(self) -> None:
+        self._folder.tidy()
+        for name in self.names():
+            if match := re.fullmatch(r"\.step-([0-9]+)\.tmp", name):
+                self._clear(int(match[1]))
+            elif re.fullmatch(r"\.probe-[0-9a-f]{32}", name):
+                shutil.rmtree(self._root / name, ignore_errors=True)
 
     def _require_renaming(self) -> None:
         """Refuses a mounted bucket now, rather than at the first save."""
@@ -156,8 +103,8 @@ class LocalStore(Store):
                 if error.errno in _NO_RENAME:
                     raise CheckpointError(
                         f"Cannot save into {self}: its file system cannot rename a folder "
-                        f"({error.strerror}). If it is a mounted bucket, give its URL instead, "
-                        "such as gs://bucket/run or s3://bucket/run."
+                        f"({error.strerror}).",
+                        "If it is a mounted bucket, give its URL instead, such as s3://bucket/run.",
                     ) from error
         finally:
             for folder in (before, after):
@@ -171,6 +118,7 @@ class LocalStore(Store):
         aside = self._aside(step)
         if aside.is_symlink() or not aside.is_dir():
             return
+        self._folder.tidy(aside.name)
         for path in list(aside.iterdir()):
             if manifest.is_ours(path.name):
                 path.unlink()
@@ -178,8 +126,3 @@ class LocalStore(Store):
             aside.rename(self._root / self.unused_name(step, "pruned"))
         else:
             aside.rmdir()
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=5)

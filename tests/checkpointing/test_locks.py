@@ -7,7 +7,7 @@ import os
 import pytest
 
 from checkpointing import CheckpointError, CheckpointManager, LockedError
-from checkpointing.stores import disk
+from summaries import open_folder
 from tests.checkpointing.helpers import Counter, Log, contents, in_child, restored, save_steps
 
 
@@ -56,5 +56,5 @@ def test_where_there_is_a_full_sync_it_is_used(tmp_path, monkeypatch):
     commands = []
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: commands.append(command))
-    disk.sync(tmp_path)
+    open_folder(tmp_path).sync("")
     assert commands == [51]

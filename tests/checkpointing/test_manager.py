@@ -227,14 +227,11 @@ def test_a_reader_finds_the_checkpoints_of_a_run_and_a_saver_is_told_where_they_
         restored(tmp_path)
 
 
-def test_a_tilde_is_the_home_folder_unless_a_run_lies_under_a_literal_one(tmp_path, monkeypatch):
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     save_steps("~/new", [1])
     assert (os.listdir(), restored(tmp_path / "home/new")) == (["home"], 1)
-    save_steps(tmp_path / "~/old", [2])
-    with pytest.warns(UserWarning, match="under a folder that is called '~'"):
-        assert restored("~/old") == 2
 
 
 def read_without_rights(folder):

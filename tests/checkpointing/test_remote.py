@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from checkpointing import CheckpointError, CheckpointManager, Keep, LockedError, warm_start, watch
-from checkpointing.stores import remote
+from summaries.folders import remote
 from tests.checkpointing.helpers import Counter, restored, save_steps
 
 s3fs = pytest.importorskip("s3fs")
@@ -19,7 +19,7 @@ s3fs = pytest.importorskip("s3fs")
 
 @pytest.fixture
 def url(s3, monkeypatch, tmp_path):
-    monkeypatch.setattr(remote, "_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.01, 0.01))
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.chdir(tmp_path)
     yield s3.url("run[1]")
@@ -95,9 +95,9 @@ def test_a_server_that_stops_during_a_save_leaves_nothing_visible(url, s3, monke
     reader = CheckpointManager(url, Counter(), read_only=True)
     with monkeypatch.context() as patch:
         before_upload(patch, lambda name: name == "manifest.json" and s3.stop())
-        with pytest.raises(CheckpointError, match=r"Could not save step 2.*keep failing"):
+        with pytest.raises(CheckpointError, match=r"Could not save step 2.*Cannot reach"):
             save_steps(url, [2], Keep(last=1))
-    with pytest.raises(CheckpointError, match="keep failing"):  # neither empty nor damaged
+    with pytest.raises(CheckpointError, match="Cannot reach"):  # neither empty nor damaged
         reader.restore()
     s3fs.S3FileSystem.clear_instance_cache()
     s3.start()
@@ -166,15 +166,15 @@ def test_of_two_jobs_that_start_at_once_only_one_gets_the_prefix(url, monkeypatc
     fs, root = client(url)
     if not is_new:
         save_steps(url, [1])
-    version = remote.RemoteStore._version
+    version = remote.RemoteFolder.version
 
     def overtaken(store, name):
-        monkeypatch.setattr(remote.RemoteStore, "_version", version)
+        monkeypatch.setattr(remote.RemoteFolder, "version", version)
         found = version(store, name)
         fs.pipe_file(f"{root}/.owner", b"a rival\n")
         return found
 
-    monkeypatch.setattr(remote.RemoteStore, "_version", overtaken)
+    monkeypatch.setattr(remote.RemoteFolder, "version", overtaken)
     with pytest.raises(LockedError, match="taken over by a rival"):
         CheckpointManager(url, {})
     assert fs.cat_file(f"{root}/.owner") == b"a rival\n"
@@ -194,9 +194,9 @@ def test_the_uploads_that_a_kill_left_are_aborted_and_no_others(url):
 @pytest.mark.parametrize("keep", [Keep(last=None), Keep(last=2, every=2)])
 def test_a_restart_reads_no_manifest_that_cannot_be_pruned(monkeypatch, keep):
     save_steps(url := f"memory://{uuid.uuid4().hex}", range(0, 20, 2), keep)
-    names, read = [], remote.RemoteStore.read
+    names, read = [], remote.RemoteFolder.read
     monkeypatch.setattr(
-        remote.RemoteStore, "read", lambda *args: names.append(args[1]) or read(*args)
+        remote.RemoteFolder, "read", lambda *args: names.append(args[1]) or read(*args)
     )
     save_steps(url, [21], keep)
     assert set(names) == {".owner"}

@@ -27,7 +27,7 @@ fsspec = pytest.importorskip("fsspec")
 
 @pytest.fixture
 def url(monkeypatch):
-    monkeypatch.setattr(folders, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(folders.remote, "RETRY_DELAYS", (0, 0))
     return f"memory://{uuid.uuid4().hex}/run"
 
 
@@ -236,7 +236,7 @@ def test_a_run_on_s3_survives_a_kill_and_an_exit_without_close(s3, python, tmp_p
         # A new connection to a named host needs a thread pool, and those end before `atexit`.
         import concurrent.futures, s3fs
         pool, pipe = concurrent.futures.ThreadPoolExecutor(), s3fs.S3FileSystem._pipe_file
-        s3fs.S3FileSystem._pipe_file = lambda *args: pool.submit(int) and pipe(*args)
+        s3fs.S3FileSystem._pipe_file = lambda *a, **k: pool.submit(int) and pipe(*a, **k)
     """
     assert python(second, url).stderr == ""
     assert curves(url) == {"x": [(1, 1), (2, 2)]}
@@ -246,7 +246,7 @@ def test_a_run_on_s3_survives_a_kill_and_an_exit_without_close(s3, python, tmp_p
 
 
 def test_events_outlast_an_outage_of_the_s3_server(s3, monkeypatch):
-    monkeypatch.setattr(folders, "RETRY_DELAYS", ())
+    monkeypatch.setattr(folders.remote, "RETRY_DELAYS", ())
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     url = s3.url()
     with SummaryWriter(url) as writer:

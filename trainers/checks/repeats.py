@@ -154,7 +154,7 @@ class _Journal:
         self._is_used = True
         if not self._folder.is_remote:
             with contextlib.suppress(OSError):
-                self._file = self._file or open(self._folder / NAME, "ab", buffering=0)  # noqa: SIM115
+                self._file = self._file or self._folder.open_for_append(NAME)
                 self._size += self._file.write(self._unwritten + line)
             self._unwritten = b""
         elif time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:

@@ -80,7 +80,7 @@ class _Side:
     """One of the two runs. It may be any folder of events, with or without checkpoints."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._checkpoints = RunFolder(location) / "checkpoints"
+        self._checkpoints = RunFolder(location).address_to_read("checkpoints")
         runs = summaries.read_runs(location)
         self.steps = CheckpointManager(self._checkpoints, {}, read_only=True).steps
         if not (runs or self.steps):

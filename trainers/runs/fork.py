@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from checkpointing import Checkpoint, CheckpointError
-from summaries import copy_run
+from summaries import copy_run, mask_urls
 from trainers.folder import Origin, RunFolder
 from trainers.runs.record import WRITERS, read_config
 
@@ -35,10 +35,11 @@ def fork(
         FileExistsError: `destination` holds another run, or another fork.
     """
     parent, child = RunFolder(source), RunFolder(destination)
+    given = mask_urls(os.fspath(source))  # So the fork is also known under a new password.
     if os.path.isfile(child.absolute):
         raise FileExistsError(f"{child} is a file. Choose a new folder for the fork.")
     if origin := child.origin():
-        is_same = origin.parent == parent.absolute or origin.given == os.fspath(source)
+        is_same = origin.parent == parent.absolute or origin.given == given
         if not is_same or step not in (None, "best", origin.step):
             raise FileExistsError(
                 f"{child} is already a fork of {origin.parent} at step {origin.step}. "
@@ -52,8 +53,8 @@ def fork(
         raise ValueError(f"{child} is inside the run {parent}. Put the fork beside it.")
 
     if child.is_remote or os.path.lexists(child.absolute):
-        return _copy(parent, child, step, os.fspath(source))
-    return _copy_and_rename(parent, child, step, os.fspath(source))
+        return _copy(parent, child, step, given)
+    return _copy_and_rename(parent, child, step, given)
 
 
 def _copy_and_rename(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
@@ -71,7 +72,7 @@ def _copy_and_rename(parent: RunFolder, child: RunFolder, step: Step, given: str
         shutil.rmtree(aside, ignore_errors=True)
     for left_by_a_kill in glob.glob(glob.escape(prefix) + "[0-9a-f]" * 32):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
-    return fork(given, path, step)
+    return fork(parent.location, path, step)
 
 
 def _copy(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
@@ -83,7 +84,7 @@ def _copy(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
     origin = child.origin()
     assert origin
     for name, key in WRITERS.items():
-        copy_run(parent / name, child / name, checkpoint.state_dict(key))
+        copy_run(parent.address_to_read(name), child / name, checkpoint.state_dict(key))
     child.write_config(read_config(checkpoint))
     child.write("train.log", f"Forked from {origin.parent} at step {origin.step}.\n".encode())
     child.record_origin(dataclasses.replace(origin, complete=True))

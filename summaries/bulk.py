@@ -49,8 +49,10 @@ def find_scalars(block: Block) -> Iterator[Scalars]:
             group = np.flatnonzero(widths == width)
             rests = gather(block.data, starts[group] + 10 + step_sizes[group], width)
             for rows, names, tags, values in _match(rests):
-                found = group[rows]
-                yield Scalars(records[found], names, tags, steps[found], wall_times[found], values)
+                chosen = group[rows]
+                yield Scalars(
+                    records[chosen], names, tags, steps[chosen], wall_times[chosen], values
+                )
 
 
 def _varints(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,12 @@
 """The arguments that every logging call shares: tag, step, time and description."""
 
+import functools
+import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import numbers
+import re
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -10,6 +14,9 @@ from summaries import events, tracing
 from summaries.encoders import basic
 
 _T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., None])
+
+_USUAL_RATES = {8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000, 192000}
 
 
 class Entry(NamedTuple):
@@ -42,6 +49,44 @@ def checked_entry(name: str, family: Any, step: Any, walltime: Any, description:
             f"Cannot log {tag!r}: expected description to be text, got {description!r:.60}."
         )
     return Entry(tag, step, walltime, description)
+
+
+def step_in_place_of(parameter: str) -> Callable[[_F], _F]:
+    """Lets a logging method take the step in the position of `parameter`, as tensorboardX does."""
+
+    def decorate(method: _F) -> _F:
+        at = list(inspect.signature(method).parameters).index(parameter)
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> None:
+            is_open = len(args) > at and kwargs.get("step") is None
+            if is_open and _may_be_step(args[at], parameter, kwargs):
+                if len(args) > at + 1 or (parameter not in kwargs and _may_be(parameter, args[at])):
+                    raise ValueError(
+                        f"{method.__name__}() cannot tell whether {args[at]!r:.60} is the step or "
+                        f"{parameter}. Pass it by name, as step= or {parameter}=."
+                    )
+                args, kwargs = args[:at], kwargs | {"step": args[at]}
+            method(*args, **kwargs)
+
+        return cast(_F, call)
+
+    return decorate
+
+
+def _may_be_step(value: Any, parameter: str, named: Container[str]) -> bool:
+    is_tensor = getattr(value, "shape", None) == () and re.search("int|float", str(value.dtype))
+    if not (is_tensor or isinstance(value, numbers.Real)):
+        return False
+    if parameter != "sample_rate" or parameter in named:
+        return True
+    return not (is_tensor and tracing.active()) and basic.number(value) not in _USUAL_RATES
+
+
+def _may_be(parameter: str, number: Any) -> bool:
+    if parameter == "bad_color":  # a level of grey
+        return tracing.active() or 0 <= basic.number(number) <= 255
+    return parameter == "sample_rate"
 
 
 def tag_of(name: str, family: Any) -> str:

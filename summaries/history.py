@@ -12,7 +12,7 @@ import operator
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -27,7 +27,7 @@ FORMAT = 2
 VERSION = "brain.Event:2"
 _SIGNATURE = "stepkeeper "
 _HEADER_FIELD = 1000  # a field that `Event` does not have, and that other readers pass over
-_OWN_NAME = re.compile(r"(.*)\.(\d{9})\.[0-9a-f]{16}")
+_OWN_NAME = re.compile(r"(.*)\.(\d{9})\.([0-9a-f]{16})")
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,25 @@ class Position:
 
 @dataclass(frozen=True)
 class Stream:
-    suffix: str  # writers with the same `filename_suffix` continue each other's work
+    """A stream. One that restarts or reclaims begins with new limits for earlier ones.
+
+    Attributes:
+        suffix: Writers with the same `filename_suffix` continue each other's work.
+        restarted: If it hides what was logged between `start` and itself, when its writer was made.
+        spared_by: Given its name, returns the streams of other writers that it leaves alone.
+        reclaimed: The sizes of its writer's earlier streams, if another's restart has cut them.
+    """
+
+    suffix: str
     start: Position
-    rewinds: bool = False  # whether it hides what was logged between `start` and itself
+    restarted: float | None = None
+    spared_by: Callable[[str], set[str]] = field(default=lambda name: set())
+    reclaimed: dict[str, int] = field(default_factory=dict)
     name: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    @property
+    def sets_limits(self) -> bool:
+        return bool(self.restarted or self.reclaimed)
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,7 @@ class Header:
     limits: dict[str, int] = field(default_factory=dict)  # earlier streams now end at these sizes
     marker: int = 0  # bytes between header and events, which tell TensorBoard the same
     earlier: Earlier | None = None
+    restarted: float | None = None  # as in `Stream`
 
     def record(self) -> bytes:
         # TensorBoard allows a writer's name 128 characters, too few for the fields.
@@ -109,6 +125,11 @@ def _from_known(cls: type[_T], fields: Mapping[str, Any]) -> _T:
 def digest(sizes: Mapping[str, int]) -> str:
     """Returns a fingerprint of the names and sizes of some files."""
     return hashlib.sha256(json.dumps(sizes).encode()).hexdigest()[:16]
+
+
+def stream_of(file_name: str) -> str | None:
+    """Returns the stream that one of our files belongs to, and None for another library's."""
+    return match[3] if (match := _OWN_NAME.match(file_name)) else None
 
 
 def file_name(stream: Stream, after: str) -> str:

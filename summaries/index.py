@@ -53,9 +53,7 @@ class File:
     body: int = 0  # where our file's own events begin
     rows: bytearray = field(default_factory=bytearray)  # of its points; it grows in place
     times: tuple[float, float] = (math.inf, -math.inf)  # of its earliest and its latest point
-    # These two are kept only for the files of other libraries.
-    restarts: dict[int, int] = field(default_factory=dict)  # the step of the START at each offset
-    begins: dict[int, int] = field(default_factory=dict)  # the step of each tag's first point
+    restarts: dict[int, int] = field(default_factory=dict)  # another library's STARTs, by offset
 
     @property
     def points(self) -> np.ndarray:
@@ -106,10 +104,6 @@ class Index:
             points = self._points(file, block)
             if len(times := points["wall_time"]):
                 file.times = min(file.times[0], times.min()), max(file.times[1], times.max())
-            if not file.header and file.number:
-                tags, firsts = np.unique(points["tag"], return_index=True)
-                begins = zip(tags.tolist(), points["step"][firsts].tolist(), strict=True)
-                file.begins = dict(begins) | file.begins
             yield points
             file.end = block.offset + int(block.bounds[-1])
 
@@ -158,13 +152,13 @@ class Index:
         points["file"], points["size"] = file.number, np.diff(block.bounds)
         points["offset"] = block.offset + block.bounds[:-1]
         done = np.zeros(len(points), bool)
-        for found in bulk.find_scalars(block):
-            numbers = np.array([self._number(Tag(name, "scalar")) for name in found.names], int)
-            points["tag"][found.records] = numbers[found.tags]
-            points["step"][found.records] = found.steps
-            points["wall_time"][found.records] = found.wall_times
-            points["value"][found.records] = found.values
-            done[found.records] = True
+        for batch in bulk.find_scalars(block):
+            numbers = np.array([self._number(Tag(name, "scalar")) for name in batch.names], int)
+            points["tag"][batch.records] = numbers[batch.tags]
+            points["step"][batch.records] = batch.steps
+            points["wall_time"][batch.records] = batch.wall_times
+            points["value"][batch.records] = batch.values
+            done[batch.records] = True
         if done.all():
             return points
         others = [p for i in np.flatnonzero(~done).tolist() for p in self._parse(file, block, i)]

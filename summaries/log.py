@@ -15,7 +15,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from summaries.folders import Folder
-from summaries.history import Position, Stream
+from summaries.history import Position, Stream, stream_of
+from summaries.rivals import Standing
 from summaries.sinks import SEGMENT_BYTES, open_sink
 
 TICK_SECS = 1.0
@@ -40,17 +41,16 @@ class EventLog:
         self.folder = folder
         self.closed = False
         self.muted = False
-        self.abandoned = False  # set when nobody is left to close it
-        self.may_upload: Callable[[], bool] = lambda: True
         self._source: Callable[[], None] | None = None
         self._local = not folder.is_remote
         self._max_queue = max_queue if self._local else math.inf
         self._flush_secs = flush_secs
         self._origin: Position | None = None  # its own events from before it was first armed
-        self._reset(Stream(suffix, Position(inherited=max(folder.event_files(), default=""))))
-        self._predecessors = weakref.WeakKeyDictionary(
-            {log: log.position() for log in self._twins()}
-        )
+        files = folder.event_files()
+        others = [log.standing for log in list(_logs) if not log.closed]
+        self.standing = Standing(folder, suffix, others)
+        self.standing.seen.update(map(stream_of, files))
+        self._reset(Stream(suffix, Position(inherited=max(files, default=""))))
         _logs.add(self)
         _watch_exit()
 
@@ -68,8 +68,12 @@ class EventLog:
         self._error: Exception | None = None
         self._timer: threading.Thread | None = None
         self._stop = threading.Event()
+        self._begin(stream)
+
+    def _begin(self, stream: Stream) -> None:
         self._stream = stream
         self._size = 0  # of the stream, without the queue
+        self.standing.streams.add(stream.name)
 
     def append(self, record: bytes) -> None:
         if self.muted:
@@ -78,6 +82,7 @@ class EventLog:
             if self._attention:
                 self._prepare()
             self._queue.append(record)
+            self.standing.logged_at = time.time()
         if len(self._queue) >= self._max_queue:
             self.flush()
         elif error := self._error:
@@ -91,6 +96,7 @@ class EventLog:
         with self._lock:
             self._prepare()
             self._queue.append(record)
+            self.standing.logged_at = time.time()
             self._seal()
             self._backlog.append(job)
         if self._local:
@@ -103,11 +109,21 @@ class EventLog:
 
     def arm(self, position: Position | None) -> None:
         """Makes the next record hide all since `position`; None hides what earlier logs wrote."""
+        self._start_over_if_lost()
         with self._lock:
             if self._origin is None:
                 self._seal()
                 self._origin = Position().plus(self._stream.name, self._size)
             self._armed, self._attention = position or self._origin, True
+            self.standing.streams.update(self._armed.streams)
+            self.standing.has_state, self.standing.logged_at = True, math.inf
+
+    def bind(self, owns_run: Callable[[], bool]) -> None:
+        """Makes the log that of a checkpoint manager, which has just taken the run."""
+        if owns_run != self.standing.owns_run:
+            if self._start_over_if_lost():
+                self.arm(self.position())
+            self.standing.owns_run, self.standing.has_state = owns_run, True
 
     def poll(self, source: Callable[[], None]) -> None:
         """Has the timer call `source`, which may append."""
@@ -124,6 +140,7 @@ class EventLog:
                 self._flushing = True
                 self._store_backlog()
             except OSError as error:
+                self.standing.must_look = True  # a successor may come before the next try
                 if error.errno and not error.filename:
                     error.filename = str(self.folder)
                 raise
@@ -134,6 +151,7 @@ class EventLog:
         """Makes everything durable. Logging goes on meanwhile."""
         with self._syncing:
             with self._writing:
+                self.standing.must_look |= not self.closed
                 self.flush()
                 commit = self._sink.committer()
             commit()
@@ -141,6 +159,7 @@ class EventLog:
     def close(self) -> None:
         """Stores everything. If that fails, a later call tries again."""
         with self._lock:
+            self.standing.must_look |= not self.closed
             self.closed = self._attention = True
         self._stop.set()
         self.sync()
@@ -151,8 +170,10 @@ class EventLog:
     def _store_backlog(self) -> None:
         with self._lock:
             self._seal()
-        if self._backlog and not self._local and not self.may_upload():
-            self._drop_backlog()
+        # A writer that is no attempt at a run reclaims its points even if it has no new ones.
+        may_reclaim = self._size and self.standing.must_look and not self.standing.has_state
+        if not (self._backlog or may_reclaim) or not self._keeps_its_run():
+            return
         for _ in range(len(self._backlog)):  # not what other threads add meanwhile
             if not self._local:
                 self._merge()
@@ -166,15 +187,44 @@ class EventLog:
             self._backlog.popleft()
         self._error = None
 
+    def _keeps_its_run(self) -> bool:
+        """Answers the restart of another writer, if there was one, and says whether to write."""
+        if self.standing.is_lost():
+            # Without a manager, a writer shows that it is not left over by logging again.
+            if self._backlog and (self.standing.owns_run or self.closed):
+                self._drop_backlog()
+                warnings.warn(
+                    f"Another job has taken over the run of {self.folder}, so this writer's "
+                    "events are no longer stored.",
+                    stacklevel=2,
+                )
+            return False
+        if self.standing.rival:
+            with self._lock:
+                self._seal()
+                position = self._stream.start.plus(self._stream.name, self._size)
+                own = {s: n for s, n in position.streams.items() if s in self.standing.streams}
+                self._begin(Stream(self._stream.suffix, position, reclaimed=own))
+                self._backlog.append(_Batch(self._stream, 0, b""))
+                self.standing.rival = None
+        return True
+
+    def _start_over_if_lost(self) -> bool:
+        """Before a writer takes its run back, drops what it still held when it lost the run."""
+        self.standing.must_look = True
+        if not (self._size or self._queue or self._backlog) or not self.standing.is_lost():
+            return False
+        with self._writing, self._lock:
+            self._drop_backlog()
+            self._begin(Stream(self._stream.suffix, self.position()))
+            self.standing.rival, self.standing.since = None, time.time()
+        return True
+
     def _drop_backlog(self) -> None:
         with self._lock:
+            self._seal()
             self._backlog.clear()
         self._sink.close()
-        warnings.warn(
-            f"Another job has taken over the run of {self.folder}, so this one's events are "
-            "no longer uploaded.",
-            stacklevel=2,
-        )
 
     def _prepare(self) -> None:
         if self.closed:
@@ -182,8 +232,9 @@ class EventLog:
         if self._armed:
             target, self._armed = self._armed, None
             if target != self.position() or not self._size:
-                self._stream, self._size = Stream(self._stream.suffix, target, rewinds=True), 0
-                self._warn_of_rivals()
+                standing = self.standing
+                self._begin(Stream(self._stream.suffix, target, standing.since, standing.spared_by))
+                standing.must_look = True
         self._start_timer()
         self._attention = False
 
@@ -194,23 +245,6 @@ class EventLog:
                 self._timer.start()
             except RuntimeError:  # the interpreter is shutting down
                 self._max_queue = 0
-
-    def _twins(self) -> list["EventLog"]:
-        """The other open logs of this process that have this folder and suffix."""
-        identity = str(self.folder), self._stream.suffix
-        others = (log for log in list(_logs) if not (log is self or log.closed or log.abandoned))
-        return [log for log in others if (str(log.folder), log._stream.suffix) == identity]
-
-    def _warn_of_rivals(self) -> None:
-        # One that has been silent since this was made is just left over, as in a notebook.
-        if any(
-            self._predecessors.get(log) != log.position() and log._size for log in self._twins()
-        ):
-            warnings.warn(
-                f"Another open writer on {self.folder} has the same filename_suffix, so this "
-                "restart hides its events too. Close it, or give each writer its own suffix.",
-                stacklevel=2,
-            )
 
     def _seal(self) -> None:
         """Moves the queue to the backlog, where each byte has its place in the stream."""
@@ -241,7 +275,7 @@ class EventLog:
             try:
                 if self._source:
                     self._source()
-                if self.abandoned:
+                if self.standing.abandoned:
                     self.close()
                 elif time.monotonic() - synced >= self._flush_secs:
                     synced = time.monotonic()
@@ -262,6 +296,9 @@ def _after_fork() -> None:
     for log in list(_logs):
         log._lock = threading.RLock()
         log._sink.close()
+        seen = log.standing.seen | log.standing.streams
+        log.standing = Standing(log.folder, log._stream.suffix, others=[])
+        log.standing.seen = seen
         log._reset(Stream(log._stream.suffix, log.position()), log._armed)
         log._source = None
         if log._local:

@@ -105,7 +105,7 @@ class Run:
         index = self._index
         if not index.update():
             return False
-        visibility = Visibility(index, index.limits())
+        visibility = Visibility(index)
         if self._raw:
             points = join([file.points for file in index.files])
         else:

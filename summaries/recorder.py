@@ -52,7 +52,7 @@ class Recorder:
             folder = open_folder(logdir)
             folder.make()
             self._log = EventLog(folder, filename_suffix, max_queue, flush_secs)
-            weakref.finalize(self, setattr, self._log, "abandoned", True).atexit = False
+            weakref.finalize(self, setattr, self._log.standing, "abandoned", True).atexit = False
 
     @property
     def global_step(self) -> int:
@@ -136,7 +136,9 @@ class Recorder:
     def state_dict(self) -> dict[str, Any]:
         """Returns the step and the position in the log, as JSON values. Waits for no write."""
         self._drain()
-        position = self._log.position() if self._log else Position()
+        position = Position()
+        if self._log:
+            position, self._log.standing.has_state = self._log.position(), True
         streams, inherited = dict(position.streams), position.inherited
         return {"step": self.global_step, "streams": streams, "inherited": inherited}
 
@@ -156,13 +158,13 @@ class Recorder:
             self._log.arm(position)
 
     def upload_while(self, condition: Callable[[], bool]) -> None:
-        """Drops events, with a warning, instead of uploading them when `condition()` is false.
+        """Gives the writer a function that tells whether its job still owns the run.
 
-        A `CheckpointManager` uses this to keep a job out of a run that another has taken over.
-        A writer on a local disk never asks.
+        A `CheckpointManager` calls this. Once the function returns false and another writer has
+        restarted the run, this one drops its events with a warning, on a disk as at a URL.
         """
         if self._log:
-            self._log.may_upload = condition
+            self._log.bind(condition)
 
     def flush(self) -> None:
         """Writes or uploads what is queued, after which killing the process loses nothing."""

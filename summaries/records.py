@@ -53,12 +53,12 @@ def read_blocks(
     wanted = BLOCK
     while size - offset >= OVERHEAD:
         data = read(offset, min(offset + wanted, size))
-        block, found = _sound_prefix(offset, data)
+        block, count = _sound_prefix(offset, data)
         if len(block.bounds) > 1:
             yield block
             offset += int(block.bounds[-1])
             wanted = BLOCK
-        elif not found and (length := _record_size(data[:HEAD])):
+        elif not count and (length := _record_size(data[:HEAD])):
             if offset + length > size or length <= wanted:
                 return
             wanted = length

@@ -27,20 +27,23 @@ def opening(folder: Folder, sizes: Mapping[str, int], stream: Stream, offset: in
 
     `sizes` lists the files before it. Of those at a URL, only the last few are read.
     """
-    if not stream.rewinds or (offset and not folder.is_remote):
+    if not stream.sets_limits or (offset and not folder.is_remote):
         return Header(stream.suffix, stream.name, offset).record()
     count = 1 if folder.is_remote else len(sizes)
     while not (rewind := _Rewind(folder, sizes, count, stream, offset)).knows_enough():
         count = count * 2 if rewind.has_earlier else len(sizes)
     marker = b""
     if not offset:
-        rewind.warn_of_gaps()
+        if stream.restarted:
+            rewind.warn_of_gaps()
         projector.keep_only(rewind.index, rewind.survivors)
         marker = b"".join(rewind.marker())
     earlier = rewind.as_earlier() if folder.is_remote else None
     # Whoever skips the earlier files needs their limits too.
     limits = (rewind.index.limits() if earlier else {}) | rewind.limits
-    header = Header(stream.suffix, stream.name, offset, limits, len(marker), earlier)
+    header = Header(
+        stream.suffix, stream.name, offset, limits, len(marker), earlier, stream.restarted
+    )
     return header.record() + marker
 
 
@@ -66,8 +69,8 @@ class _Rewind:
         self._earlier = earlier or Earlier(digest({}), {}, {})
 
         self.limits = {} if offset else self._new_limits()
-        now = Visibility(index, index.limits()).masks()
-        then = Visibility(index, index.limits() | self.limits).masks()
+        now = Visibility(index).masks()
+        then = Visibility(index, self.limits).masks()
         changed = index.select([a != b for a, b in zip(now, then, strict=True)])
         self.survivors = index.select(then)
         self._cuts = _cuts(changed, self.survivors, len(index.tags))
@@ -137,7 +140,8 @@ class _Rewind:
         before = " ".join(name for name in self._sizes if name <= start.inherited)
         inherited = {name for name in own if name in before}  # a file's name has its stream's
         inherited |= {header.stream for file, header in self._own if file.name <= start.inherited}
-        wanted = dict.fromkeys(sorted(own - inherited - {stream.name}), 0) | start.streams
+        spared = inherited | {stream.name} | stream.spared_by(stream.name)
+        wanted = stream.reclaimed or dict.fromkeys(sorted(own - spared), 0) | start.streams
         current = self.index.limits()
         return {name: size for name, size in wanted.items() if current.get(name) != size}
 

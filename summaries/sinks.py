@@ -74,7 +74,7 @@ class FileSink:
         self._folder.tidy(older_than_secs=3600)  # no writer can still be at those
         # A rewind counts whole or not at all, even if the power fails.
         opening = rewind.opening(self._folder, sizes, stream, self._end)
-        self._folder.publish(self._name, [opening], durable=stream.rewinds)
+        self._folder.publish(self._name, [opening], durable=stream.sets_limits)
         file = self._folder.open_for_append(self._name)
         self._shift, self._file = file.tell() - self._end, file
         return file
@@ -97,7 +97,7 @@ class SegmentSink:
     def write(self, stream: Stream, offset: int, data: bytes) -> None:
         if stream is not self._stream:
             self._stream, self._end, self._segment = stream, offset, b""
-        if not (new := data[self._end - offset :]):
+        if not (new := data[self._end - offset :]) and data:
             return
         if not self._segment:
             sizes = self._folder.event_files()

@@ -1,7 +1,6 @@
 """Writes a small copy of a large log. Memory goes with the points kept, not with those read."""
 
 import itertools
-import os
 import time
 from collections.abc import Iterator
 
@@ -39,7 +38,7 @@ def thin_runs(
             f"A tag keeps its first and last point, so {points} is too few; give 2 or more."
         )
     source, target = existing_folder(root), open_folder(output)
-    if _resolved(target).startswith(_resolved(source)):
+    if f"{target.real_name}/".startswith(source.real_name.rstrip("/") + "/"):
         raise ValueError(
             f"{target} is inside {source}, which is to stay as it is; choose another output."
         )
@@ -48,20 +47,12 @@ def thin_runs(
     return {run: _thin(source.below(run), target.below(run), points, raw) for run in source.runs()}
 
 
-def _resolved(folder: Folder) -> str:
-    return (str(folder) if folder.is_remote else os.path.realpath(str(folder))).rstrip("/") + "/"
-
-
 def _thin(source: Folder, target: Folder, most: int, raw: bool) -> tuple[int, int]:
     """Reads the folder three times: to learn what is abandoned, to count, and to choose."""
     index = Index(source)
     sizes = source.event_files()
     index.files = [File(name, i, size) for i, (name, size) in enumerate(sizes.items())]
-    for file in index.files:
-        for _ in index.scan(file, 0, file.size):
-            if file.header:  # says it all
-                break
-    visibility = Visibility(index, index.limits())
+    visibility = Visibility(index, scan=lambda file: index.scan(file, 0, file.size))
 
     def visible() -> Iterator[tuple[np.ndarray, int]]:
         """Yields points, and how many of another library's were left out of them."""
@@ -72,8 +63,8 @@ def _thin(source: Folder, target: Folder, most: int, raw: bool) -> tuple[int, in
 
     counts, hidden = np.zeros(0, np.int64), 0
     for points, left_out in visible():
-        found = np.bincount(points["tag"], minlength=len(index.tags))
-        counts, hidden = found + np.pad(counts, (0, len(found) - len(counts))), hidden + left_out
+        more = np.bincount(points["tag"], minlength=len(index.tags))
+        counts, hidden = more + np.pad(counts, (0, len(more) - len(counts))), hidden + left_out
     if hidden:
         warn_of_hidden(index, hidden)
 
@@ -104,11 +95,11 @@ class _Sample:
 
     def add(self, points: np.ndarray) -> None:
         tags = points["tag"]
-        found = np.bincount(tags, minlength=len(self._counts))
+        per_tag = np.bincount(tags, minlength=len(self._counts))
         places = np.empty(len(points), np.int64)  # of each point within its tag
         places[np.argsort(tags, kind="stable")] = np.arange(len(points))
-        places += (self._seen - np.cumsum(found) + found)[tags]
-        self._seen += found
+        places += (self._seen - np.cumsum(per_tag) + per_tag)[tags]
+        self._seen += per_tag
 
         last, inner = self._counts[tags] - 1, self._inner[tags]
         stretches = 1 + (places - 1) * inner // (last - 1).clip(1)

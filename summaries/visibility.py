@@ -1,32 +1,52 @@
 """Tells the points that count from those that a restart abandoned.
 
-Our own files say so exactly, in their `limits`. For other libraries it is inferred: a file that was
-written after another, and has a START or begins a tag at an earlier step, is taken for a restart.
+Our own files say so exactly, in their `limits`. A point of another library is abandoned if a file
+that was written after its own has the same tag at the same step, or a START at or below that step.
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from summaries.index import File, Index
+from summaries.index import File, Index, join
 
 NO_END = np.iinfo(np.int64).max
+_TAG_SPACING = 0x1E3779B97F4A7C15  # puts the keys of two tags further apart than any two steps
 
 
 class Visibility:
-    """Needs the header of each of our files, and the other files scanned to their ends."""
+    """The rules for one folder.
 
-    def __init__(self, index: Index, limits: Mapping[str, int]) -> None:
-        self._index, self._limits = index, limits
+    Args:
+        limits: Sizes of streams, which override those in the headers.
+        scan: Yields a file's points, if the index does not hold them. Of ours, the header will do.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        limits: Mapping[str, int] | None = None,
+        scan: Callable[[File], Iterable[np.ndarray]] = lambda file: [file.points],
+    ) -> None:
+        # Only a point that goes back below the steps of earlier files can replace one.
+        repeats, highest = [join([])], -NO_END
+        for file in index.files:
+            before = highest
+            for points in scan(file):
+                if file.header:
+                    break
+                repeats.append(points[points["step"] <= before])
+                highest = points["step"].max(initial=highest)
+        latest_first = join(repeats)[::-1]
+        self._repeated, places = np.unique(_keys(latest_first), return_index=True)
+        self._index, self._limits = index, {**index.limits(), **(limits or {})}
         foreign = self._foreign = [file for file in index.files if not file.header]
         self._numbers = np.array([file.number for file in foreign], int)
+        self._repeaters = np.searchsorted(self._numbers, latest_first["file"][places])
         self._times = np.array([file.times for file in foreign]).reshape(-1, 2)
         starts = [min(file.restarts.values(), default=NO_END) for file in foreign]
         self._starts = np.array(starts, np.int64)
-        self._begins = np.full((len(foreign), len(index.tags)), NO_END)
-        for row, file in zip(self._begins, foreign, strict=True):
-            row[list(file.begins)] = list(file.begins.values())
         self._first_start = next((file for file in foreign if file.restarts), None)
 
     def masks(self) -> list[np.ndarray]:
@@ -43,9 +63,10 @@ class Visibility:
             inside = points["offset"] - file.body
             size = self._limits.get(file.header.stream, NO_END) - file.header.offset
             return mask & (inside >= 0) & (inside < size)
-        if later.any():
-            ends = self._begins[later].min(axis=0)[points["tag"]]
-            mask &= (steps < ends) | (ends == NO_END)
+        if later.any() and len(self._repeated):
+            keys = _keys(points)
+            nearest = np.searchsorted(self._repeated, keys).clip(max=len(self._repeated) - 1)
+            mask &= (self._repeated[nearest] != keys) | ~later[self._repeaters[nearest]]
         # A run's first START may follow points of the very session that it announces.
         for offset, step in list(file.restarts.items())[file is self._first_start :]:
             mask &= (points["offset"] > offset) | (steps < step)
@@ -62,9 +83,14 @@ class Visibility:
         return (self._times[:, 0] < file.times[1]) & (self._times[:, 1] > file.times[0])
 
 
+def _keys(points: np.ndarray) -> np.ndarray:
+    """Returns one number for each point's tag and step."""
+    return points["tag"].astype(np.int64) * _TAG_SPACING + points["step"]
+
+
 def warn_of_hidden(index: Index, count: int) -> None:
     warnings.warn(
         f"{count} points of another library in {index.folder} are left out, because a later "
-        "run or restart there went back to their steps. To keep them, use raw=True (--raw).",
+        "file there has replaced them. To keep them, use raw=True (--raw).",
         stacklevel=3,
     )

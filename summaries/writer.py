@@ -3,8 +3,8 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any
 
 from summaries import events, projector, tracing
 from summaries.encoders import (
@@ -19,30 +19,8 @@ from summaries.encoders import (
     model,
     pr_curve,
 )
-from summaries.entries import checked_entry, naming, tag_of
+from summaries.entries import checked_entry, naming, step_in_place_of, tag_of
 from summaries.recorder import Encoder, Recorder
-
-_F = TypeVar("_F", bound=Callable[..., None])
-_LOWEST_AUDIBLE_RATE = 1000
-
-
-def _warn_of_step(method: str, argument: str) -> None:
-    """Other libraries take the step as the third argument."""
-    warnings.warn(
-        f"The third argument of {method}() is {argument}, not the step. "
-        "Pass a step by name, as step=.",
-        stacklevel=3,
-    )
-
-
-def _warning_of_a_positional_step(image: _F) -> _F:
-    @functools.wraps(image)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
-        if args[2:] and (isinstance(args[2], int) or getattr(args[2], "shape", None) == ()):
-            _warn_of_step("image", "bad_color")
-        image(self, *args, **kwargs)
-
-    return cast(_F, checked)
 
 
 @tracing.unconverted
@@ -50,7 +28,8 @@ class SummaryWriter(Recorder):
     """Writes TensorBoard's event files, at a step of its own, and can be checkpointed.
 
     Values may come from Python, NumPy, TensorFlow, Keras, PyTorch or JAX, and are encoded during
-    the call. `family` makes the tag `family/name`; `step` overrides `global_step`.
+    the call. `family` makes the tag `family/name`; `step` overrides `global_step`, and may
+    follow the value without its name where it can mean nothing else.
     `walltime` dates a value, in seconds since 1970, and `description` is Markdown that TensorBoard
     shows beside its tag.
 
@@ -70,6 +49,7 @@ class SummaryWriter(Recorder):
         [0.5, 0.25]
     """
 
+    @step_in_place_of("family")
     def scalar(
         self,
         name: str,
@@ -96,6 +76,7 @@ class SummaryWriter(Recorder):
                 tensor = naming(tag, basic.number, tensor)
             self._log.append(events.scalar_record(tag, tensor, step))
 
+    @step_in_place_of("family")
     def scalars(
         self,
         mapping: Mapping[str, Any],
@@ -115,6 +96,7 @@ class SummaryWriter(Recorder):
         for name, value in mapping.items():
             self.scalar(name, value, family, step=step, walltime=walltime)
 
+    @step_in_place_of("family")
     def histogram(
         self,
         name: str,
@@ -130,7 +112,7 @@ class SummaryWriter(Recorder):
         entry = checked_entry(name, family, step, walltime, description)
         self._record(histogram.histogram, entry, tensor, buckets, self._warn_non_finite)
 
-    @_warning_of_a_positional_step
+    @step_in_place_of("bad_color")
     def image(
         self,
         name: str,
@@ -154,6 +136,7 @@ class SummaryWriter(Recorder):
         entry = checked_entry(name, family, step, walltime, description)
         self._record(image.image, entry, tensor, *options)
 
+    @step_in_place_of("sample_rate")
     def audio(
         self,
         name: str,
@@ -170,11 +153,10 @@ class SummaryWriter(Recorder):
 
         Floats are clipped to -1..1. Integers span the range of their type.
         """
-        if isinstance(sample_rate, int) and 0 < sample_rate < _LOWEST_AUDIBLE_RATE:
-            _warn_of_step("audio", "sample_rate")
         entry = checked_entry(name, family, step, walltime, description)
         self._record(audio.audio, entry, tensor, sample_rate, max_outputs)
 
+    @step_in_place_of("metadata")
     def generic(
         self,
         name: str,
@@ -190,6 +172,7 @@ class SummaryWriter(Recorder):
         entry = checked_entry(name, family, step, walltime, description)
         self._record(basic.generic, entry, tensor, metadata)
 
+    @step_in_place_of("family")
     def text(
         self,
         name: str,
@@ -218,6 +201,7 @@ class SummaryWriter(Recorder):
         tracing.refuse("layout()")
         self._record_always(layout.layout, layout.TAG, None, categories)
 
+    @step_in_place_of("family")
     def pr_curve(
         self,
         name: str,
@@ -236,6 +220,7 @@ class SummaryWriter(Recorder):
         entry = checked_entry(name, family, step, walltime, description)
         self._record(pr_curve.pr_curve, entry, *inputs)
 
+    @step_in_place_of("family")
     def figure(
         self,
         name: str,
@@ -254,6 +239,7 @@ class SummaryWriter(Recorder):
         if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
             pyplot.close(figure)
 
+    @step_in_place_of("family")
     def video(
         self,
         name: str,
@@ -273,6 +259,7 @@ class SummaryWriter(Recorder):
         entry = checked_entry(name, family, step, walltime, description)
         self._record(image.video, entry, tensor, *options)
 
+    @step_in_place_of("faces")
     def mesh(
         self,
         name: str,
@@ -290,6 +277,7 @@ class SummaryWriter(Recorder):
         entry = checked_entry(name, family, step, walltime, description)
         self._record(mesh.mesh, entry, vertices, faces, colors, config)
 
+    @step_in_place_of("family")
     def weights(
         self,
         module: Any,
@@ -313,6 +301,7 @@ class SummaryWriter(Recorder):
             graph = naming("graph", model.graph_def, function, args, kwargs)
             self._log.append(events.record(self.global_step, graph_def=graph))
 
+    @step_in_place_of("labels")
     def embedding(
         self,
         name: str,
@@ -351,4 +340,4 @@ class SummaryWriter(Recorder):
         if tag not in self._warned:
             self._warned.add(tag)
             message = f"The histogram {tag!r} leaves out {count} values that are NaN or infinite."
-            warnings.warn(message, RuntimeWarning, stacklevel=7)
+            warnings.warn(message, RuntimeWarning, stacklevel=8)

@@ -47,7 +47,7 @@ class RunFolder:
         self.location = os.path.expanduser(location)
         self._files = open_folder(location)
         self.is_remote = self._files.is_remote
-        self.absolute = str(self._files) if self.is_remote else os.path.realpath(str(self._files))
+        self.absolute = self._files.real_name
 
     def __str__(self) -> str:
         return mask_urls(self.location)

@@ -2,7 +2,6 @@
 
 import abc
 import itertools
-import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -59,7 +58,7 @@ class Store(abc.ABC):
     def __init__(self, folder: Folder, shown_as: str) -> None:
         self._folder, self._shown_as = folder, shown_as
         self.is_local = not folder.is_remote
-        self.address = os.path.realpath(folder.address) if self.is_local else folder.address
+        self.address = folder.real_name if self.is_local else folder.address
         self.read, self.size = folder.read, folder.size
         self.stamp, self.fetch = folder.stamp, folder.fetch
 

@@ -2,6 +2,7 @@
 
 import abc
 import io
+import os
 import posixpath
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,11 @@ class Folder(abc.ABC):
 
     @abc.abstractmethod
     def __init__(self, address: str) -> None: ...
+
+    @property
+    def real_name(self) -> str:
+        """The real path or the masked URL, which is the same however the folder was reached."""
+        return str(self) if self.is_remote else os.path.realpath(self.address)
 
     def below(self, name: str) -> "Folder":
         """Returns a folder inside this one."""

@@ -37,8 +37,7 @@ class Lock:
                 folder.remove(_OWNER)
                 folder.publish(_OWNER, [self._token], durable=False)
             return
-        place = str(folder) if folder.is_remote else os.path.realpath(folder.address)
-        digest = hashlib.sha256(os.fsencode(f"{os.getuid()} {place}")).hexdigest()[:16]
+        digest = hashlib.sha256(os.fsencode(f"{os.getuid()} {folder.real_name}")).hexdigest()[:16]
         self._lock_file(Path(tempfile.gettempdir(), f"stepkeeper-{digest}.lock"))
         try:
             folder.event_files()  # unlike a HEAD, a listing says why access is denied

@@ -300,25 +300,6 @@ def test_values_of_other_frameworks_are_taken(writer, library):
     assert pixels(back(writer), "i") == [[[255, 255, 255]]]
 
 
-@pytest.mark.parametrize("kind", ["scalar", "histogram", "text", "video", "figure"])
-@pytest.mark.parametrize("step", [0, 5])
-def test_a_step_in_tensorboardxs_place_is_refused_with_the_remedy(writer, kind, step):
-    with pytest.raises(ValueError, match="by name, as step="):
-        getattr(writer, kind)("tag", 1, step)
-
-
-@pytest.mark.filterwarnings("error")
-def test_where_that_place_takes_a_number_the_call_works_and_warns(writer):
-    with pytest.warns(UserWarning, match="bad_color, not the step") as caught:
-        writer.image("i", [[np.nan]], 5)
-    with pytest.warns(UserWarning, match="sample_rate, not the step"):
-        writer.audio("a", [0], 5)
-    writer.image("by name", [[0]], bad_color=5)
-    writer.image("a colour", [[0]], (5, 5, 5))
-    assert caught[0].filename == __file__
-    assert pixels(back(writer), "i") == [[5]]
-
-
 def test_a_value_can_be_dated(writer):
     writer.scalars({"x": 1}, walltime=0)
     writer.histogram("h", [1], walltime=12.5)

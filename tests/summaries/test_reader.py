@@ -137,14 +137,21 @@ def test_scalars_decoded_in_bulk_are_those_that_protobuf_wrote(points):
         assert curves(logdir) == expected
 
 
-def test_a_later_foreign_file_replaces_a_tag_from_where_it_starts_it_again(tmp_path):
-    write_foreign(tmp_path / "tfevents.1", [*map(point, [0, 1, 1, 0, 2, 3]), point(9, "other")])
+def test_a_later_foreign_file_replaces_the_points_that_it_repeats_and_no_others(tmp_path):
+    write_foreign(tmp_path / "tfevents.1", [*map(point, [0, 1, 1, 0, 2, 3]), point(2, "other")])
     write_foreign(tmp_path / "tfevents.2", [point(2, value=1)])
+    write_foreign(tmp_path / "tfevents.3", [point(2, value=2)])
     with pytest.warns(UserWarning, match="^2 points .* left out.*--raw"):
-        assert steps(tmp_path) == [0, 1, 1, 0, 2]
-    with pytest.warns(UserWarning, match="^2 points"):
-        assert steps(tmp_path, "other") == [9]
-    assert steps(tmp_path, raw=True) == [0, 1, 1, 0, 2, 3, 2]
+        shown = curves(tmp_path)
+    assert shown == {"x": [(0, 0), (1, 0), (1, 0), (0, 0), (3, 0), (2, 2)], "other": [(2, 0)]}
+    assert steps(tmp_path, raw=True) == [0, 1, 1, 0, 2, 3, 2, 2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_jobs_that_write_their_steps_out_of_order_are_no_restart(tmp_path):
+    for job, step in enumerate([100, 300, 400, 200]):
+        write_foreign(tmp_path / f"tfevents.{job}", [point(step, time=job)])
+    assert steps(tmp_path) == [100, 300, 400, 200]
 
 
 def test_a_foreign_start_hides_all_tags_from_its_step_on(tmp_path):
@@ -165,12 +172,12 @@ def test_foreign_writers_that_overlap_in_time_are_no_restart(tmp_path):
     assert steps(tmp_path) == list(range(100))
 
 
-def test_a_restart_hides_the_points_of_all_the_writers_before_it(tmp_path):
+def test_a_restart_replaces_the_points_of_all_the_writers_before_it(tmp_path):
     write_foreign(tmp_path / "tfevents.1", [point(s, time=s) for s in (0, 2, 4)])
     write_foreign(tmp_path / "tfevents.2", [start(0), *(point(s, time=s) for s in (1, 3, 5))])
-    write_foreign(tmp_path / "tfevents.3", [point(3, time=9)])
+    write_foreign(tmp_path / "tfevents.3", [point(s, time=9) for s in (3, 4, 5)])
     with pytest.warns(UserWarning, match="^3 points"):
-        assert steps(tmp_path) == [0, 1, 2, 3]
+        assert steps(tmp_path) == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.filterwarnings("error::summaries.DamageWarning")

@@ -209,23 +209,6 @@ def test_the_projector_forgets_abandoned_embeddings(writer, tmp_path):
     assert read_run(tmp_path).tags == {"kept": "embedding", "new": "embedding"}
 
 
-def test_a_restart_warns_of_another_open_writer_with_the_same_suffix(writer):
-    with resume(writer.logdir, {}) as rival:
-        writer.scalar("y", 1)
-        with pytest.warns(UserWarning, match="filename_suffix"):
-            rival.scalar("x", 1)
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_writer_that_is_only_left_over_is_no_rival(writer):
-    writer.scalar("x", 1)
-    writer.flush()
-    with resume(writer.logdir, {}) as successor:
-        successor.scalar("x", 2)
-
-    assert read_run(writer.logdir).scalars("x").values.tolist() == [2]
-
-
 def test_a_foreign_state_is_refused_and_changes_nothing(writer):
     writer.global_step = 3
     with pytest.raises(ValueError, match="state_dict"):

@@ -1,7 +1,8 @@
 """What `trainers` may use of this package beyond its documented API. It can change at any time."""
 
-from checkpointing.keep import metric_mode
+from checkpointing.keep import metric_mode, mode_by_name
+from checkpointing.ranking import recorded_ranking
 from checkpointing.state.inventory import Inventory
 from checkpointing.state.snapshot import Snapshot, is_plain
 
-__all__ = ["Inventory", "Snapshot", "is_plain", "metric_mode"]
+__all__ = ["Inventory", "Snapshot", "is_plain", "metric_mode", "mode_by_name", "recorded_ranking"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import os
 import sys
@@ -23,7 +24,7 @@ from checkpointing.saved import Saved
 from checkpointing.saver import Saver
 from checkpointing.state.frameworks import adapter
 from checkpointing.state.identity import places
-from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.inventory import GRADIENTS, Inventory, State
 from checkpointing.state.readiness import Readiness
 from checkpointing.state.restore import Restoration
 from checkpointing.state.snapshot import HostSnapshot
@@ -69,14 +70,14 @@ class CheckpointManager:
     ) -> None:
         if not isinstance(keep, Keep):
             raise TypeError(f"keep={keep!r}: give a Keep, such as Keep(last=3).")
-        found = Inventory(state)
-        self._readiness = Readiness(found)  # refuses now what could not be saved later
+        inventory = Inventory(state)
+        self._readiness = Readiness(inventory)  # refuses now what could not be saved later
         self._state = state
         self._ranking: dict[str, str] | None = None
         if keep.metric:
             mode = keep.mode
-            if mode is None and found.variables:
-                mode = adapter("keras").metric_direction(found.parts, keep.metric)
+            if mode is None and inventory.variables:
+                mode = adapter("keras").metric_direction(inventory.parts, keep.metric)
             mode = metric_mode(keep.metric, mode)
             keep = dataclasses.replace(keep, mode=mode)
             self._ranking = {"metric": str(keep.metric), "mode": mode}
@@ -85,6 +86,9 @@ class CheckpointManager:
         self._graph: tuple[object, bytes] = (None, b"")
         self._closed = self._entered = False
         self._saver = None
+        self._restored = Manifest(-1)  # later saves keep its keys, so that a run's all agree
+        self._step: int | None = None  # the last that the whole state was saved at or restored from
+        self._usage: Any = None
         if not read_only:
             # A notebook's cell that is run again has left its earlier manager open.
             if (earlier := _savers.get(self._store.address)) and not earlier._entered:
@@ -93,7 +97,10 @@ class CheckpointManager:
                 self._saver = Saver(self._store, keep)
             self._unlock = weakref.finalize(self, _unlock, self._saver, os.getpid())
             _savers[self._store.address] = self
-            self._writers(found)
+            self._writers(inventory)
+            if sys.modules.get("torch"):
+                self._usage = adapter("gradients").Usage()
+                self._stop_watching = weakref.finalize(self, self._usage.stop)
 
     @property
     def steps(self) -> list[int]:
@@ -116,43 +123,55 @@ class CheckpointManager:
         """Takes a snapshot and returns; a thread writes it. First waits for the save before it.
 
         Args:
-            step: Higher than any saved so far.
+            step: Higher than any saved so far, or the one that was just saved or restored. That one
+                then gets the new metrics, and the state as it is now.
             metrics: Numbers to store with the checkpoint, by which `Keep` ranks it.
         """
         saver = self._owner("save")
         if sys.modules.get("tensorflow") and adapter("tensorflow").is_tracing():
-            raise CheckpointError("save() cannot be traced; call it outside the tf.function.")
+            raise CheckpointError("save() cannot be traced.", "Call it outside the tf.function.")
         step, scores = _as_step(step), _as_floats(metrics or {})
         self.wait()
-        saver.check(step)
-        snapshot = HostSnapshot(self._state)
+        is_again = step == self._step == saver.latest
+        if not is_again:
+            saver.check(step)
+        snapshot = HostSnapshot(self._inventory(self._restored))
         self._readiness.check(snapshot)
-        found, origins = snapshot.inventory, self._readiness.origins
-        held = places(found, found.objects, queued=True)
+        inventory, origins = snapshot.inventory, self._readiness.origins
+        held = places(inventory, inventory.objects, queued=True)
+        no_gradients = {
+            key
+            for key, role in inventory.roles.items()
+            if role == GRADIENTS and not snapshot.documents[key]
+        }
         manifest = Manifest(
             step,
             metrics=scores,
             ranking=self._ranking,
-            aliases=found.aliases,
-            classes=found.classes,
-            optimizers=adapter("keras").optimized(found.parts, found.key_of)
-            if found.variables
+            aliases=inventory.aliases,
+            classes=inventory.classes,
+            optimizers=adapter("keras").optimized(inventory.parts, inventory.key_of)
+            if inventory.variables
             else {},
-            logs=sorted(found.writers),
-            objects=snapshot.documents,
-            roles=found.roles,
-            shared=origins.shared(found, held),
+            logs=sorted(inventory.writers),
+            objects={k: x for k, x in snapshot.documents.items() if k not in no_gradients},
+            roles={key: role for key, role in inventory.roles.items() if key not in no_gradients},
+            shared=origins.shared(inventory, held),
             replaced=origins.replaced(held, only_in_use=True),
+            labels=inventory.labels,
+            drops_gradients=self._usage and self._usage.are_dropped,
         )
-        writers = self._writers(found)
-        graph = {bundle.OBJECT_GRAPH: np.array(self._object_graph(found), object)}
+        writers = self._writers(inventory)
+        graph = {bundle.OBJECT_GRAPH: np.array(self._object_graph(inventory), object)}
 
         def write() -> None:
             with failing(f"Could not save step {step} in {self._store}", (Exception,)):
-                saver.commit(manifest, snapshot.hand_over() | graph, writers)
+                commit = saver.commit_again if is_again else saver.commit
+                commit(manifest, snapshot.hand_over() | graph, writers)
             with failing(f"Saved step {step}, but could not tidy {self._store}"):
                 saver.prune()
 
+        self._step = step
         self._job = Job(write)  # it holds this manager, and so the lock
 
     def open(self, step: catalog.Step = None) -> Checkpoint | None:
@@ -167,9 +186,9 @@ class CheckpointManager:
         Returns:
             The checkpoint, or None if nothing was ever saved.
         """
-        found, damage = self._open(step, keys.Selection(None, []))
-        self._pass_over(damage, found)
-        return wrap(found) if found else None
+        saved, damage = self._open(step, keys.Selection(None, []))
+        self._pass_over(damage, saved)
+        return wrap(saved) if saved else None
 
     def restore(
         self,
@@ -195,25 +214,29 @@ class CheckpointManager:
         if rollback:
             self._owner("roll back")
         selection = keys.Selection.of(only, skip)
-        found: Saved | None
-        found, damage = (
+        saved: Saved | None
+        saved, damage = (
             (unwrap(step), {}) if isinstance(step, Checkpoint) else self._open(step, selection)
         )
-        if found is None:
+        if saved is None:
             if self._owns:
                 self._start_afresh(selection)
             return None
-        chosen = found.manifest.step
+        chosen = saved.manifest.step
         resumes = self._owns and (
             rollback or step is None or (step != "best" and chosen == self.latest_step)
         )
-        restoration = self._restoration(found, selection, resumes)
-        restoration.prepare(found.where)
-        tensors = found.read(selection.among(found.specs, found.manifest.aliases))
+        restoration = self._restoration(saved, selection, resumes)
+        restoration.prepare(saved.where)
+        tensors = saved.read(selection.among(saved.specs, saved.manifest.aliases))
         if self._owns:
             self._readiness.renew(restoration.live)
         restoration.apply(tensors)
-        self._pass_over(damage, found)
+        self._step = chosen if selection == (None, []) else None
+        self._restored, self._graph = saved.manifest, (None, b"")
+        if self._usage and self._usage.are_dropped is None:
+            self._usage.are_dropped = saved.manifest.drops_gradients
+        self._pass_over(damage, saved)
         if rollback:
             self.rollback(chosen)
         return chosen
@@ -247,7 +270,7 @@ class CheckpointManager:
         saver = self._owner("roll back")
         with self._reading():
             chosen = catalog.choose(self._store, step, self._ranking)
-            later = [found for found in self._store.steps() if found > chosen]
+            later = [each for each in self._store.steps() if each > chosen]
             saver.set_aside(dict.fromkeys(later, "abandoned"))
         return chosen
 
@@ -269,6 +292,8 @@ class CheckpointManager:
         self._closed = True
         if self._saver:
             self._unlock()
+            if self._usage:
+                self._stop_watching()
             if _savers.get(self._store.address) is self:
                 del _savers[self._store.address]
         self.wait()
@@ -285,11 +310,19 @@ class CheckpointManager:
     def _owns(self) -> bool:
         return self._saver is not None and not self._closed
 
+    def _inventory(self, like: Manifest) -> Inventory:
+        """What the state holds now, under the keys that it has in the checkpoint `like`."""
+        inventory = Inventory(self._state, like.labels_at)
+        if sys.modules.get("torch"):
+            inventory.add_gradients(self._usage)
+        return inventory
+
     def _restoration(self, saved: Saved, selection: keys.Selection, resumes: bool) -> Restoration:
         if not saved.is_ours:
             raise CheckpointError(f"{saved.where} is not Stepkeeper's.", "Load it with warm_start.")
+        take_inventory = functools.partial(self._inventory, saved.manifest)
         return Restoration(
-            self._state, saved.manifest, saved.specs, selection=selection, with_writers=resumes
+            take_inventory, saved.manifest, saved.specs, selection=selection, with_writers=resumes
         )
 
     def _owner(self, action: str) -> Saver:
@@ -329,9 +362,9 @@ class CheckpointManager:
                 f"{error}{moved} Restored step {taken.manifest.step} instead.", stacklevel=3
             )
 
-    def _writers(self, found: Inventory) -> list[Any]:
+    def _writers(self, inventory: Inventory) -> list[Any]:
         """The writers in the state, which are told to stop once another job has taken over."""
-        writers = [found.objects[key] for key in sorted(found.writers)]
+        writers = [inventory.objects[key] for key in sorted(inventory.writers)]
         for writer in writers:
             if hasattr(writer, "upload_while"):
                 writer.upload_while(self._store.is_owner)
@@ -339,17 +372,17 @@ class CheckpointManager:
 
     def _start_afresh(self, selection: keys.Selection) -> None:
         """Has each writer hide what an attempt that never saved has written."""
-        found = Inventory(self._state)
-        self._readiness.renew(found)
-        for key in selection.among(sorted(found.writers), found.aliases):
-            found.objects[key].load_state_dict({})
+        inventory = Inventory(self._state)
+        self._readiness.renew(inventory)
+        for key in selection.among(sorted(inventory.writers), inventory.aliases):
+            inventory.objects[key].load_state_dict({})
 
-    def _object_graph(self, found: Inventory) -> bytes:
-        if not found.variables:
+    def _object_graph(self, inventory: Inventory) -> bytes:
+        if not inventory.variables:
             return _ROOT_ONLY
-        layout = (list(found.variables), found.aliases)
+        layout = (list(inventory.variables), inventory.aliases)
         if layout != self._graph[0]:
-            self._graph = (layout, adapter("object_graph").serialize(self._state, found))
+            self._graph = (layout, adapter("object_graph").serialize(self._state, inventory))
         return self._graph[1]
 
 

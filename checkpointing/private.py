@@ -50,6 +50,17 @@ def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     return optimizer._distribution_strategy
 
 
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers inside a layer, at any depth."""
+    return layer._flatten_layers(include_self=False) if layer._layers else []
+
+
+def nodes_of(model: keras.Function) -> list[Any]:
+    """The calls of layers and ops in a functional model, each after those that feed it."""
+    by_depth = model._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+
+
 def direction_of(metric: keras.Metric) -> str | None:
     """Whether a Keras metric is best at its "min" or its "max", if it says."""
     return {"down": "min", "up": "max"}.get(getattr(metric, "_direction", ""))

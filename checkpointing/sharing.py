@@ -114,8 +114,8 @@ class TensorWriter:
         with contextlib.suppress(OSError, DamagedError):  # then the rest is written in full
             files = self._files_of(source)
             forbidden = {file.stamp for file in self._files_of(fallback)} if files else set()
-            found = self._store.each(lambda file: self._unchanged(file, blobs), files)
-            for file, names in zip(files, found, strict=True):
+            current = self._store.each(lambda file: self._unchanged(file, blobs), files)
+            for file, names in zip(files, current, strict=True):
                 unchanged.update(names)
                 if (
                     sum(len(blobs[name].data) for name in names) >= _LEAST_CURRENT * file.size

@@ -139,12 +139,12 @@ def write(
     syncs: list = []
     writers = ThreadPoolExecutor(_WRITERS, initializer=_give_way)
     with ThreadPoolExecutor(_SYNCERS) as syncers, writers:
-        found = list(
+        written = list(
             writers.map(write_shard, groups) if len(groups) > 1 else map(write_shard, groups)
         )
     for done in syncs:
         done.result()
-    return dict(zip(groups, found, strict=True))
+    return dict(zip(groups, written, strict=True))
 
 
 class Files(Protocol):
@@ -170,7 +170,7 @@ class Reader:
     def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, np.ndarray]:
         """Reads `keys`. With `verify_rest`, the other tensors are checked too, and dropped."""
         wanted = {key: self._entries[key] for key in keys}
-        found: dict[str, np.ndarray] = {}
+        arrays: dict[str, np.ndarray] = {}
 
         def read_span(span: list[tuple[str, Entry]]) -> None:
             first, last = span[0][1], span[-1][1]
@@ -180,10 +180,10 @@ class Reader:
                 data = buffer[entry.offset - first.offset :][: entry.size]
                 array = self._decode(data.copy() if len(span) > 1 else data, entry)
                 if key in wanted:
-                    found[key] = array
+                    arrays[key] = array
 
         self._files.each(read_span, _spans(self._entries if verify_rest else wanted))
-        return found
+        return arrays
 
     def _decode(self, data: np.ndarray, entry: Entry) -> np.ndarray:
         shape, dtype = entry.spec

@@ -61,7 +61,8 @@ def is_record(value: Any) -> bool:
 
 def split(value: Any) -> tuple[Form, Any] | None:
     """A container's form, and its contents as a sequence or mapping. None for other values."""
-    cls = type(value)
+    if (cls := type(value)) is dict:
+        return {"kind": "dict"}, value
     if isinstance(value, list):
         return {"kind": "list"}, value
     if isinstance(value, tuple):
@@ -74,8 +75,7 @@ def split(value: Any) -> tuple[Form, Any] | None:
         names = [name for name, factory in _FACTORIES.items() if factory is value.default_factory]
         return {"kind": "defaultdict", "factory": next(iter(names), None)}, value
     if isinstance(value, Mapping):
-        is_known = cls is dict or cls in _MAPPINGS.values()
-        return {"kind": cls.__name__ if is_known else "mapping"}, value
+        return {"kind": cls.__name__ if cls in _MAPPINGS.values() else "mapping"}, value
     if isinstance(value, types.SimpleNamespace):
         return {"kind": "namespace"}, vars(value)
     if dataclasses.is_dataclass(cls):
@@ -95,11 +95,11 @@ def split(value: Any) -> tuple[Form, Any] | None:
 
 def extra_attribute(value: Any) -> str | None:
     """A public attribute that a subclass of a container has added, and `split` leaves out."""
-    if is_record(value) or not isinstance(value, list | dict | collections.deque):
+    is_container = isinstance(value, list | dict | collections.deque)
+    if not is_container or not hasattr(value, "__dict__") or is_record(value):
         return None
     items = value if isinstance(value, dict) else ()
-    names = getattr(value, "__dict__", ())
-    return next((name for name in names if name[0] != "_" and name not in items), None)
+    return next((name for name in vars(value) if name[0] != "_" and name not in items), None)
 
 
 def needs_live_object(form: Form) -> bool:
@@ -121,7 +121,7 @@ class Joiner:
     def join(self, form: Form, contents: Any, like: Any = None) -> Any:
         """A new container of this form. `like` is what the live object has in its place."""
         match kind := form["kind"]:
-            case "list" | "dict" | "mapping":
+            case "list" | "dict" | "mapping" | "tree":
                 return contents
             case "tuple":
                 return tuple(contents)
@@ -156,8 +156,8 @@ class Joiner:
 
     def refill(self, form: Form, contents: Any, like: Any) -> bool:
         """Puts `contents` into `like` itself, if that is a container of this form and mutable."""
-        found = split(like)
-        if not found or found[0]["kind"] != form["kind"]:
+        live_form, _ = split(like) or ({}, None)
+        if live_form.get("kind") != form["kind"]:
             return False
         if is_record(like) and not isinstance(like, Mapping):
             if "fields" in form and self._class(form, like, object) is not type(like):
@@ -167,9 +167,9 @@ class Joiner:
             like.clear()
             for name, value in contents.items():  # a Counter's `update` would add
                 like[name] = value
-        elif isinstance(like, list | bytearray | collections.deque) and found[0].get(
-            "maxlen"
-        ) == form.get("maxlen"):
+        elif isinstance(like, list | bytearray | collections.deque):
+            if live_form.get("maxlen") != form.get("maxlen"):
+                return False
             like.clear()
             like.extend(contents)
         elif isinstance(like, set):
@@ -229,13 +229,13 @@ def _field_names(cls: type) -> list[str]:
 
 
 def _subclasses(base: type) -> list[type]:
-    found = [base]
+    classes = [base]
     seen = {id(base)}
-    for cls in found:  # grows while it is read
+    for cls in classes:  # grows while it is read
         below: list[type] = type.__subclasses__(cls)
-        found += (new := [c for c in below if id(c) not in seen])
+        classes += (new := [c for c in below if id(c) not in seen])
         seen.update(map(id, new))
-    return found
+    return classes
 
 
 def _set_fields(record: Any, contents: Mapping[str, Any]) -> Any:

@@ -33,6 +33,7 @@ class Filled:
         self.live, self.shared, self.replaced = live or {}, shared or {}, set(replaced)
         self.homes = set(self.shared.values())
         self.made: dict[str, Any] = {}
+        self.nodes: dict[int, Any] = {}  # the objects inside pytrees, by id
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._arrays: dict[int, list[tuple[Any, np.ndarray]]] = {}
 
@@ -143,27 +144,33 @@ class Decoder:
         return like
 
     def _container(self, form: Form, document: Any, like: Any, place: str | None) -> Any:
-        found = None if like is None else encoding.split(like, self._libraries)
+        live = None if like is None else encoding.split(like, self._libraries)
         fills = self._in_place and place not in self._filled.replaced
-        in_place = fills and bool(found) and self._filled.claim_container(like, document)
+        if form["kind"] == "tree" and not self._plain:
+            return self._tree(form, document, like, live, fills)
+        in_place = fills and bool(live) and self._filled.claim_container(like, document)
         # The items of a queue move on, and the program may still use those that it holds now.
         outer = self._in_place
         self._in_place = outer and form["kind"] != "deque"
-        contents = self._contents(document, found[1] if found else (), place)
+        contents = self._contents(document, live[1] if live else (), place)
         self._in_place = outer
-        if form["kind"] == "tree":
-            return contents if self._plain else self._tree(form, contents, like)
         if in_place and self._joiner.refill(form, contents, like):
             return like
         if outer and containers.needs_live_object(form) and not hasattr(like, "default_factory"):
             raise ValueError(f"it holds a {form['kind']} that this state lacks. Make that first.")
         return self._joiner.join(form, contents, like)
 
-    def _tree(self, form: Form, leaves: list[Any], like: Any) -> Any:
-        for library in self._libraries:
-            if form["library"] == library.NAME and library.leaves(like) is not None:
-                return library.with_leaves(like, leaves)
-        raise ValueError("it holds a pytree that this state lacks. Make that first.")
+    def _tree(
+        self, form: Form, document: Any, like: Any, live: tuple[Form, Any] | None, fills: bool
+    ) -> Any:
+        if live is None or live[0].get("library") != form["library"]:
+            raise ValueError("it holds a pytree that this state lacks. Make that first.")
+        library = next(each for each in self._libraries if form["library"] == each.NAME)
+        outer, self._in_place = self._in_place, fills
+        # Formats 1 and 2 have a list of the leaves.
+        leaves = self._contents(document, live[1] if "paths" in form else _flat(live[1]), None)
+        self._in_place = outer
+        return library.with_leaves(like, leaves, self._filled.nodes if fills else None)
 
     def _contents(self, document: Any, likes: Any, place: str | None) -> Any:
         def below(name: Any) -> str | None:
@@ -210,8 +217,13 @@ class Decoder:
                     return list(map(np.ndarray.copy, rows))
                 return [self._tensor(rows[index, ...], tags, None) for index in range(len(rows))]
             case {"$rows": columns, "names": names}:
-                found: Any = zip(*map(self._columns, columns), strict=True)
+                records: Any = zip(*map(self._columns, columns), strict=True)
                 if names := self.decode(names):
-                    found = (dict(zip(names, row, strict=False)) for row in found)
-                return self._joiner.join_all(document, found if names else map(list, found))
+                    records = (dict(zip(names, row, strict=False)) for row in records)
+                return self._joiner.join_all(document, records if names else map(list, records))
         return [self.decode(item) for item in document]
+
+
+def _flat(nested: Any) -> list[Any]:
+    is_leaf = not isinstance(nested, dict)
+    return [nested] if is_leaf else [leaf for child in nested.values() for leaf in _flat(child)]

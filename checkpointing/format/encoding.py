@@ -42,10 +42,11 @@ class Library(Protocol):
     def make(self, array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
         """A tensor that shares no memory with `array`. It may be `like`, if `in_place`."""
 
-    def leaves(self, value: Any) -> list[Any] | None:
-        """What a container of the framework's own holds; None for other values."""
+    def leaves(self, value: Any) -> dict[str, Any] | None:
+        """What a container of the framework's own holds, by name; None for other values."""
 
-    def with_leaves(self, like: Any, leaves: list[Any]) -> Any: ...
+    def with_leaves(self, like: Any, saved: Any, filled: dict[int, Any] | None) -> Any:
+        """The container `like`, or a new one of its kind, with the `saved` leaves."""
 
 
 class Encoder:
@@ -70,6 +71,7 @@ class Encoder:
         self._copies, self._arrays = arrays is not None, {} if arrays is None else arrays
         self._libraries = libraries
         self._in_place, self._parts = in_place, parts
+        self._library_of: dict[type, Library | None] = {}
         self._open: set[int] = set()
         self.anchors: list[str] = []
 
@@ -101,7 +103,7 @@ class Encoder:
                 return {"$bytes": base64.b64encode(value).decode()}
         if library := self._library(value):
             return self._tensors(library, [value], key, stacked=False)
-        if found := self._split(value):
+        if parts := self._split(value):
             if id(value) in self._open:
                 raise self._unsavable(key, "contains itself")
             if self._in_place and (extra := containers.extra_attribute(value)):
@@ -109,7 +111,7 @@ class Encoder:
                     key, f"holds a {type(value).__name__} with {extra!r} beside its items"
                 )
             self._open.add(id(value))
-            encoded = self._container(*found, key)
+            encoded = self._container(*parts, key)
             self._open.remove(id(value))
             return encoded
         if hasattr(type(value), "__array__") and not self._in_place:
@@ -117,7 +119,10 @@ class Encoder:
         raise self._unsavable(key, f"holds a value of type {type(value).__name__}")
 
     def _library(self, value: Any) -> Library | None:
-        return next((library for library in self._libraries if library.is_tensor(value)), None)
+        if (cls := type(value)) not in self._library_of:
+            owners = (library for library in self._libraries if library.is_tensor(value))
+            self._library_of[cls] = next(owners, None)
+        return self._library_of[cls]
 
     def _split(self, value: Any) -> tuple[Form, Any] | None:
         return split(value, self._libraries)
@@ -254,5 +259,5 @@ def split(value: Any, libraries: Sequence[Library]) -> tuple[Form, Any] | None:
     if not isinstance(value, dict | list | tuple):
         for library in libraries:
             if (leaves := library.leaves(value)) is not None:
-                return {"kind": "tree", "library": library.NAME}, leaves
+                return {"kind": "tree", "library": library.NAME, "paths": True}, leaves
     return containers.split(value)

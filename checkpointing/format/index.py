@@ -125,6 +125,6 @@ def _pack(entry: Entry) -> bytes:
 
 
 def _unpack(value: bytes) -> Entry:
-    found = _Message.FromString(value)
-    spec = dtypes.Spec(tuple(dim.size for dim in found.shape.dim), dtypes.NAMES[found.dtype])
-    return Entry(spec, found.shard, found.offset, found.size, found.crc)
+    message = _Message.FromString(value)
+    spec = dtypes.Spec(tuple(dim.size for dim in message.shape.dim), dtypes.NAMES[message.dtype])
+    return Entry(spec, message.shard, message.offset, message.size, message.crc)

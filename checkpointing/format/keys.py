@@ -12,9 +12,10 @@ ARRAYS = "/.state"  # KEY/.state/... are the arrays in an object's state_dict()
 
 def join(parent: str, name: object) -> str:
     """The key of `parent`'s part `name`, which becomes exactly one segment."""
-    segment = str(name).replace("%", "%25").replace("/", "%2F")
-    if segment.startswith("."):
-        segment = "%2E" + segment[1:]
+    segment = str(name)
+    if "%" in segment or "/" in segment or segment[:1] == ".":
+        segment = segment.replace("%", "%25").replace("/", "%2F")
+        segment = "%2E" + segment[1:] if segment[0] == "." else segment
     return f"{parent}/{segment or '%'}" if parent else segment or "%"
 
 
@@ -61,12 +62,12 @@ def resolve(key: str, aliases: Mapping[str, str]) -> str:
 
 def reachable(roots: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
     """Prefixes that cover `roots` and whatever they share with other parts of the state."""
-    found = [resolve(root, aliases) for root in roots]
-    for root in found:  # grows while it is read
+    covered = [resolve(root, aliases) for root in roots]
+    for root in covered:  # grows while it is read
         for alias, target in aliases.items():
-            if under(alias, [root]) and not under(target, found):
-                found.append(target)
-    return found
+            if under(alias, [root]) and not under(target, covered):
+                covered.append(target)
+    return covered
 
 
 class Selection(NamedTuple):
@@ -80,10 +81,10 @@ class Selection(NamedTuple):
         """From prefixes as users write them."""
         return cls(None if only is None else prefixes(only), prefixes(skip))
 
-    def among(self, found: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
+    def among(self, keys: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
         if self.skip:
-            found = [key for key in found if not under(key, self.skip)]
+            keys = [key for key in keys if not under(key, self.skip)]
         if self.only is None:
-            return list(found)
+            return list(keys)
         roots = reachable(self.only, aliases)
-        return [key for key in found if under(key, roots)]
+        return [key for key in keys if under(key, roots)]

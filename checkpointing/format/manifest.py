@@ -10,8 +10,10 @@ from typing import Any
 import google_crc32c
 
 from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.format import keys
+from checkpointing.keep import mode_by_name
 
-FORMAT = 2
+FORMAT = 3
 NAME = "manifest.json"
 BUNDLE = "state"
 INDEX = f"{BUNDLE}.index"
@@ -35,11 +37,14 @@ class Manifest:
     roles: dict[str, str] = field(default_factory=dict)
     shared: dict[str, str] = field(default_factory=dict)
     replaced: list[str] = field(default_factory=list)
+    labels: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    drops_gradients: bool | None = None
+    format: int = field(default_factory=lambda: FORMAT)  # a copy keeps that of its original
 
     def to_bytes(self) -> bytes:
         """JSON with one field a line. The first is a checksum of the lines after it."""
         metrics = {name: repr(value) for name, value in self.metrics.items()}  # JSON has no NaN
-        fields = {"format": FORMAT, **vars(self), "metrics": metrics}
+        fields = {"format": self.format, **vars(self), "metrics": metrics}
         lines = [f' "{name}": {json.dumps(value)}' for name, value in fields.items()]
         body = (",\n".join(lines) + "}\n").encode()
         return _first_line(body) + b"\n" + body
@@ -58,8 +63,8 @@ class Manifest:
         believable = sound or len(first) != len(_first_line(body))
         if believable and isinstance(version, int) and version > FORMAT:
             raise CheckpointError(
-                f"{where} has format {version}, and this Stepkeeper reads up to format {FORMAT}. "
-                "Upgrade Stepkeeper."
+                f"{where} has format {version}, and this Stepkeeper reads up to format {FORMAT}.",
+                "Upgrade Stepkeeper.",
             )
         if not sound:
             raise DamagedError(f"{where} is damaged: {NAME} does not match its checksum.")
@@ -70,9 +75,21 @@ class Manifest:
             if not is_ours(name):
                 raise CheckpointError(
                     f"{where} is refused: its manifest names {name!r}, which is outside the "
-                    "checkpoint. Stepkeeper did not write it; move it away."
+                    "checkpoint.",
+                    "Stepkeeper did not write it; move it away.",
                 )
         return manifest
+
+    @property
+    def meant_ranking(self) -> dict[str, str] | None:
+        """`ranking`, with the mode that the name implies where "min" may be a mere default."""
+        if self.ranking and self.format < 3 and mode_by_name(self.ranking["metric"]) == "max":
+            return self.ranking | {"mode": "max"}
+        return self.ranking
+
+    def labels_at(self, key: str) -> dict[str, list[str]]:
+        """The labels of the items in the list that has this key, by position."""
+        return self.labels.get(keys.resolve(key, self.aliases), {})
 
     def data_files(self) -> dict[str, int]:
         """The size of each data file by its name, in the order of their numbers."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from checkpointing.format import containers, encoding, keys
-from checkpointing.state import frameworks, kinds
+from checkpointing.state import kinds
 from checkpointing.state.inventory import Inventory
 from checkpointing.state.python import Held
 
@@ -19,22 +19,21 @@ Reference = Callable[[], Any]
 _FIXED = ("tuple", "namedtuple", "frozenset", "enum", *containers.VALUES)
 
 
-def places(found: Inventory, objects: Iterable[str], queued: bool = False) -> dict[str, Any]:
+def places(inventory: Inventory, objects: Iterable[str], queued: bool = False) -> dict[str, Any]:
     """What each place in these objects holds. Long sequences are not looked into.
 
     Args:
-        found: The state.
+        inventory: The state.
         objects: Keys of its objects.
         queued: Include the items of deques, which are never filled in place.
     """
-    libraries = frameworks.in_use()
 
     def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if type(value) in kinds.PLAIN or id(value) in found.nested:
+        if type(value) in kinds.PLAIN or id(value) in inventory.nested:
             return
-        if kinds.is_array(value) or type(value) in (set, bytearray):
+        if kinds.is_array(value) or type(value) in (set, bytearray) or kinds.is_tree(value):
             yield key, value
-        elif (split := encoding.split(value, libraries)) and split[0]["kind"] != "tree":
+        elif split := containers.split(value):
             form, contents = split
             if form["kind"] not in _FIXED:
                 yield key, value
@@ -44,8 +43,13 @@ def places(found: Inventory, objects: Iterable[str], queued: bool = False) -> di
                     if type(item) not in kinds.PLAIN:
                         yield from walk(keys.join(key, name), item)
 
-    held = (key for key in objects if type(found.objects[key]) is Held)
-    return dict(place for key in held for place in walk(key, found.objects[key].state_dict()))
+    held = (key for key in objects if has_places(inventory.objects[key]))
+    return dict(place for key in held for place in walk(key, inventory.objects[key].state_dict()))
+
+
+def has_places(item: Any) -> bool:
+    """Whether an object is held data, or one pytree of a registered class."""
+    return type(item) is Held or (isinstance(item, Held) and kinds.is_tree(item.state_dict()))
 
 
 class Origins:
@@ -54,10 +58,11 @@ class Origins:
     def __init__(self) -> None:
         self._first: dict[str, tuple[Reference, Reference]] = {}
 
-    def note(self, found: Inventory, objects: Iterable[str]) -> None:
+    def note(self, inventory: Inventory, objects: Iterable[str]) -> None:
         """Adds the places that are new."""
-        for key, value in places(found, objects).items():
-            if key not in self._first and key not in found.objects and (first := _refer(value)):
+        for key, value in places(inventory, objects).items():
+            is_fixed = type(inventory.objects.get(key)) is Held  # nothing can take its place
+            if key not in self._first and not is_fixed and (first := _refer(value)):
                 self._first[key] = first
 
     def replaced(self, now: Mapping[str, Any], only_in_use: bool) -> list[str]:
@@ -74,11 +79,11 @@ class Origins:
             if key in now and first() is not now[key] and not (only_in_use and memory() is None)
         ]
 
-    def shared(self, found: Inventory, now: Mapping[str, Any]) -> dict[str, str]:
+    def shared(self, inventory: Inventory, now: Mapping[str, Any]) -> dict[str, str]:
         """For each further place of one object, its home: if possible, where it has always been."""
 
         def rank(key: str) -> int:
-            if key in found.objects:
+            if type(inventory.objects.get(key)) is Held:
                 return 0
             return 3 if key not in self._first else 1 if self._first[key][0]() is now[key] else 2
 
@@ -94,6 +99,8 @@ def _refer(value: Any) -> tuple[Reference, Reference] | None:
         return weakref.ref(value), weakref.ref(owner)
     if kinds.is_array(value) and str(value.layout) == "torch.strided":  # others are refused
         return weakref.ref(value), weakref.ref(value.untyped_storage())
+    if kinds.is_tree(value):  # one that is ever replaced is no object to fill
+        return (weakref.ref(value), lambda: True) if hasattr(value, "__weakref__") else None
     # Python has no weak references to lists and dicts, so those are held if that is cheap.
     is_filled = containers.is_record(value) or (type(value) in (list, dict, set) and len(value))
     return (lambda: value, lambda: value) if is_filled and _is_small(value) else None

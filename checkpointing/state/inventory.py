@@ -5,17 +5,21 @@ whatever the order in which the program made it. Its other paths are recorded as
 """
 
 import enum
+import sys
 from collections import deque
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from checkpointing.errors import CheckpointError
 from checkpointing.format import keys
-from checkpointing.state import kinds, python
+from checkpointing.state import kinds, names, python
 from checkpointing.state.frameworks import Kind, adapter, adapter_of
 
 State = Mapping[str, Any]
 Parts = Iterable[tuple[str, Any]]
+LabelsAt = Callable[[str], Mapping[str, Sequence[str]]]
+
+GRADIENTS = "gradients"  # the role of the objects that hold PyTorch's gradients
 
 _HOW_TO_SAVE = (
     "It could not be put back. Make it a field of a dataclass or SimpleNamespace and list that, "
@@ -28,6 +32,8 @@ class Inventory:
 
     Args:
         state: A dict like that of a `CheckpointManager`.
+        labels_at: A checkpoint's `Manifest.labels_at`. With it, a named layer in a list gets the
+            key that it has in that checkpoint, even if it has another position now.
 
     Attributes:
         variables: Every tf.Variable.
@@ -35,6 +41,7 @@ class Inventory:
         writers: The keys of those objects that also have `sync`.
         random: The keys of those variables and objects that are random state.
         parts: Every object met on the way, as the state holds it.
+        doubts: With `labels_at`, why what was saved under a key may belong to another part.
 
     Example:
         >>> import random
@@ -42,7 +49,7 @@ class Inventory:
         {'noise/0'}
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, labels_at: LabelsAt | None = None) -> None:
         if not isinstance(state, Mapping):
             raise CheckpointError(
                 f"The state must be a dict such as {{'model': model}}, not {type(state).__name__}."
@@ -52,11 +59,14 @@ class Inventory:
         self.writers: set[str] = set()
         self.random: set[str] = set()
         self.parts: dict[str, Any] = {}
+        self.doubts: dict[str, str] = {}
         # For the manifest, where docs/checkpoint-format.md describes them.
         self.aliases: dict[str, str] = {}
         self.classes: dict[str, str] = {}
         self.roles: dict[str, str] = {}
+        self.labels: dict[str, dict[str, list[str]]] = {}
         self.nested: set[int] = set()  # the ids of the parts that lie inside held data
+        self._labels_at = labels_at if sys.modules.get("tensorflow") else None
         self._keys: dict[int, str] = {}
         self._keras_objects: list[str] = []
         self._optimizers: list[str] = []
@@ -64,6 +74,7 @@ class Inventory:
         self._walk(self._items("", state, listed=True), listed=True)
         # Slots are named after their variables, so these must have their keys first.
         self._add_unnamed_variables()
+        self._labels_at = None  # Keras generates the names of all that is in an optimizer
         for key in self._optimizers:  # grows where one optimizer wraps another
             optimizer = self.parts[key]
             parts = adapter("keras").optimizer_parts(
@@ -76,6 +87,16 @@ class Inventory:
     def key_of(self, variable: Any) -> str | None:
         """The key of a Keras or TensorFlow variable, if the state holds it."""
         return self._keys.get(id(adapter("tensorflow").unwrap(variable)))
+
+    def add_gradients(self, usage: Any) -> None:
+        """Adds the gradients of PyTorch's modules and tensors, which a `gradients.Usage` sifts."""
+        seen: set[int] = set()
+        for key in [key for key, role in self.roles.items() if role == "weights"]:
+            every = adapter("torch").parameters(self.parts[key])
+            if own := {name: each for name, each in every.items() if id(each) not in seen}:
+                seen.update(map(id, own.values()))
+                key, item = f"{key}/.gradients", adapter("gradients").Gradients(own, usage)
+                self.parts[key], self.objects[key], self.roles[key] = item, item, GRADIENTS
 
     def _walk(self, parts: Parts, listed: bool) -> None:
         """Visits `parts` and all below them.
@@ -128,7 +149,8 @@ class Inventory:
         if isinstance(held, python.Entry) or kinds.is_array(value):
             is_key = isinstance(held, python.Entry) and adapter("jax").is_key(value)
             self.roles[key] = "random" if is_key else "weights"
-        parts = [(path, leaf) for path, leaf in kinds.leaves(key, value) if kinds.is_state(leaf)]
+        leaves = kinds.leaves(key, value, self._numbered)
+        parts = [(path, leaf) for path, leaf in leaves if kinds.is_state(leaf)]
         self.nested.update(id(part) for _, part in parts)
         return parts
 
@@ -169,10 +191,28 @@ class Inventory:
             case Kind.MAPPING:
                 return self._items(key, value, listed)
             case Kind.SEQUENCE:
-                return [(f"{key}/{index}", item) for index, item in enumerate(value)]
+                return [(f"{key}/{index}", item) for index, item in self._numbered(key, value)]
             case Kind.SET if listed or any(map(kinds.is_state, value)):
                 kinds.refuse(key, value, "A set has no stable order; use a list or a dict.")
         return ()
+
+    def _numbered(self, key: str, items: Sequence[Any]) -> Iterable[tuple[int, Any]]:
+        """The items of the list at `key`, each with the position that its key is to have."""
+        if self._labels_at is None or not any(map(kinds.may_hold_state, items)):
+            return enumerate(items)
+        parent, _, name = key.rpartition("/")
+        reader = adapter("labels")
+        live = reader.of_items(items, self.parts.get(parent) if name == "layers" else None)
+        saved = {int(at): names.Label(*label) for at, label in self._labels_at(key).items()}
+        labels = {at: label for at, label in enumerate(live) if any(label)}
+        order = list(range(len(live)))
+        if saved and saved != labels:
+            order = names.positions(live, saved)
+            doubts = names.doubts(live, saved, order, list(map(reader.shape_of, items)))
+            self.doubts |= {f"{key}/{at}": reason for at, reason in doubts.items()}
+        if labels:
+            self.labels[key] = {str(order[at]): list(label) for at, label in labels.items()}
+        return sorted(zip(order, items, strict=True), key=lambda pair: pair[0])
 
     def _items(self, key: str, mapping: Mapping[Any, Any], listed: bool) -> Parts:
         items = []
@@ -192,7 +232,7 @@ class Inventory:
         while self._keras_objects:
             key = self._keras_objects.pop()
             unnamed = [v for v in self.parts[key].variables if self.key_of(v) is None]
-            for index, variable in enumerate(unnamed):
+            for index, variable in self._numbered(f"{key}/.variables", unnamed):
                 self._add_variable(f"{key}/.variables/{index}", variable)
 
 

@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -82,36 +82,55 @@ def adapter_of_global_generator(value: Any) -> Any:
     return adapter("torch") if is_torch else None
 
 
+def is_tree(value: Any) -> bool:
+    """Whether it is of a class that a program or a library has registered with JAX."""
+    is_builtin = isinstance(value, dict | list | tuple)
+    return not is_builtin and bool(sys.modules.get("jax")) and adapter("jax").is_tree(value)
+
+
 def is_pytree(value: Any) -> bool:
     """Whether it is JAX's arrays, in containers that the program replaces at each step."""
     if not sys.modules.get("jax") or is_state(value):
         return False
-    jax, found = adapter("jax"), False
+    jax, has_arrays = adapter("jax"), False
     if isinstance(value, _COLLECTIONS) or containers.is_record(value):
-        return containers.is_record(value) and jax.leaves(value) is not None
+        return containers.is_record(value) and jax.is_tree(value)
     for _, leaf in leaves("", value):
         if is_state(leaf):
             return False
-        found = found or jax.is_tensor(leaf) or jax.leaves(leaf) is not None
-    return found
+        has_arrays = has_arrays or jax.is_tensor(leaf) or jax.is_tree(leaf)
+    return has_arrays
 
 
-def leaves(key: str, value: Any, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """What lies in nested containers. Of a long one, only the first item is looked at."""
+def leaves(
+    key: str,
+    value: Any,
+    numbered: Callable[[str, Any], Iterable[tuple[int, Any]]] | None = None,
+    seen: set[int] | None = None,
+) -> Iterator[tuple[str, Any]]:
+    """What lies in nested containers. Of a long one, only the first item is looked at.
+
+    `numbered(key, items)` gives the items of a list their positions, in place of `enumerate`.
+    """
     seen = set() if seen is None else seen
     if type(value) in PLAIN or id(value) in seen:
         return
-    if is_state(value) or not (found := containers.split(value)):
+    if (type(value) is not dict and is_state(value)) or not (split := containers.split(value)):
         yield key, value
         return
     seen.add(id(value))
-    contents = found[1]
-    for name, item in contents.items() if isinstance(contents, Mapping) else enumerate(contents):
+    contents, is_long = split[1], len(split[1]) > encoding.LONG
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(contents, Mapping):
+        items = contents.items()
+    else:
+        items = numbered(key, contents) if numbered and not is_long else enumerate(contents)
+    for name, item in items:
         if type(item) not in PLAIN:
-            yield from leaves(keys.join(key, name), item, seen)
-        if len(contents) > encoding.LONG and not is_state(item):
+            yield from leaves(keys.join(key, name), item, numbered, seen)
+        if is_long and not is_state(item):
             break
 
 
 def refuse(key: str, value: Any, remedy: str) -> NoReturn:
-    raise CheckpointError(f"Cannot save {key!r}, of type {value.__class__.__name__}. {remedy}")
+    raise CheckpointError(f"Cannot save {key!r}, of type {value.__class__.__name__}.", remedy)

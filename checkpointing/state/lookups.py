@@ -66,14 +66,14 @@ class Boundaries:
 def _export(table: Any, inverted: bool) -> dict[str, np.ndarray]:
     """A table never changes, so each is read only once."""
     if table not in _exported:
-        found = {}
+        arrays = {}
         if table.size():
             tokens, indices = (part.numpy() for part in table.export()[:: -1 if inverted else 1])
-            found["tokens"] = tokens = tokens[np.argsort(indices)]
+            arrays["tokens"] = tokens = tokens[np.argsort(indices)]
             if tokens.dtype.hasobject:
-                found["tokens"] = np.frombuffer(b"".join(tokens), np.uint8)
-                found["ends"] = np.cumsum([len(token) for token in tokens])
-        _exported[table] = found
+                arrays["tokens"] = np.frombuffer(b"".join(tokens), np.uint8)
+                arrays["ends"] = np.cumsum([len(token) for token in tokens])
+        _exported[table] = arrays
     return _exported[table]
 
 

@@ -41,18 +41,20 @@ def match(state: State, inventory: Inventory, serialized: bytes) -> dict[str, st
         # `model.save_weights` made the model itself the root.
         models = [part for part in state.values() if isinstance(part, keras.Layer | tf.Module)]
         pairs = [(models[0], 0)] if len(models) == 1 else []
-    found, seen = {}, {0}
+    sources, seen = {}, {0}
     for item, number in pairs:  # grows while it is read
         if isinstance(item, tf.Variable | keras.Variable):
             if (key := inventory.key_of(item)) and nodes[number].attributes:
-                found[key] = nodes[number].attributes[0].checkpoint_key.removesuffix(bundle.SUFFIX)
+                sources[key] = (
+                    nodes[number].attributes[0].checkpoint_key.removesuffix(bundle.SUFFIX)
+                )
             continue
         children = _keras_2_children(item) | {str(n): c for n, c in _children(item).items()}
         for edge in nodes[number].children:
             if edge.local_name in children and edge.node_id not in seen:
                 seen.add(edge.node_id)
                 pairs.append((children[edge.local_name], edge.node_id))
-    return found
+    return sources
 
 
 def _keras_2_children(item: Any) -> dict[str, Any]:

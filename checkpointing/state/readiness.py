@@ -20,31 +20,32 @@ class Readiness:
     CheckpointError if the state cannot be saved.
     """
 
-    def __init__(self, found: Inventory) -> None:
+    def __init__(self, inventory: Inventory) -> None:
         self._anchors: set[str] = set()
         self._arrays: list[weakref.ref[Any]] | None = []
         self.origins = Origins()
-        self.renew(found)
+        self.renew(inventory)
 
-    def renew(self, found: Inventory) -> None:
-        for key in found.objects:
-            capture(found, key, None, self._anchors)
-        self.origins.note(found, found.objects)
+    def renew(self, inventory: Inventory) -> None:
+        for key in inventory.objects:
+            capture(inventory, key, None, self._anchors)
+        self.origins.note(inventory, inventory.objects)
 
     def check(self, snapshot: HostSnapshot) -> None:
         if late := sorted(snapshot.anchors - self._anchors):
             raise CheckpointError(
                 f"Cannot save {keys.flat(late[0])!r}: it can be restored only into an object of "
                 "its kind that exists by then, and the state had none when the manager was made or "
-                "restored. Make it earlier. If it is an item of a list or dict that grows, make "
-                "that a field of a dataclass or SimpleNamespace, and list that."
+                "restored.",
+                "Make it earlier. If it is an item of a list or dict that grows, make that a field "
+                "of a dataclass or SimpleNamespace, and list that.",
             )
         self._check_pytrees(snapshot.inventory)
 
-    def _check_pytrees(self, found: Inventory) -> None:
+    def _check_pytrees(self, inventory: Inventory) -> None:
         """A loop that rebinds its own name for a pytree leaves the first one in the state."""
         trees = {
-            k: item.state_dict() for k, item in found.objects.items() if isinstance(item, Entry)
+            k: item.state_dict() for k, item in inventory.objects.items() if isinstance(item, Entry)
         }
         if not trees or self._arrays is None:
             return

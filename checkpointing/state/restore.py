@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from checkpointing.format.dtypes import Spec
 from checkpointing.format.manifest import Manifest
 from checkpointing.state.frameworks import adapter
 from checkpointing.state.identity import places
-from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.inventory import GRADIENTS, Inventory
 from checkpointing.state.snapshot import capture, in_order, load
 
 _UNEXPECTED = "unexpected, saved but not in this state"
@@ -30,16 +30,16 @@ class Restoration:
 
     def __init__(
         self,
-        state: State,
+        take_inventory: Callable[[], Inventory],
         manifest: Manifest,
         specs: Mapping[str, Spec],
         *,
         selection: keys.Selection,
         with_writers: bool,
     ) -> None:
-        self._state, self._manifest, self._specs = state, manifest, specs
+        self._take_inventory, self._manifest, self._specs = take_inventory, manifest, specs
         self._selection, self._with_writers = selection, with_writers
-        self.live = Inventory(state)
+        self.live = take_inventory()
         self._unbuilt = self._buildable_optimizers()
 
     def prepare(self, where: str) -> None:
@@ -48,7 +48,7 @@ class Restoration:
         if self._unbuilt and not problems:
             for key, variables in self._unbuilt.items():
                 adapter("keras").build_optimizer(self.live.parts[key], variables)
-            self.live, self._unbuilt = Inventory(self._state), {}
+            self.live, self._unbuilt = self._take_inventory(), {}
             problems = self.mismatches()
         if problems:
             extra = [key for key, problem in problems.items() if problem == _UNEXPECTED]
@@ -60,6 +60,12 @@ class Restoration:
 
     def apply(self, tensors: Mapping[str, np.ndarray]) -> None:
         documents = {key: self._manifest.objects[saved] for key, saved in self._objects().items()}
+        # Gradients are on their way to an optimizer. They would disturb one that starts afresh.
+        optimizers = [key for key, role in self._manifest.roles.items() if role == "optimizer"]
+        goes_on = not optimizers or self._selection.among(optimizers, self._manifest.aliases)
+        gradients = (key for key, role in self.live.roles.items() if role == GRADIENTS)
+        for key, saved in self._pair(gradients).items():
+            documents[key] = self._manifest.objects.get(saved, {}) if goes_on else {}
         filled = Filled(
             places(self.live, documents), self._manifest.shared, self._manifest.replaced
         )
@@ -75,7 +81,7 @@ class Restoration:
 
     def _objects(self) -> dict[str, str]:
         live = self.live
-        paired = self._pair(k for k in live.objects if self._with_writers or k not in live.writers)
+        paired = self._pair(self._compared(live.objects, live.writers, live.roles))
         return {
             key: saved
             for key, saved in paired.items()
@@ -83,25 +89,30 @@ class Restoration:
             if saved in self._manifest.objects or not _is_empty_collection(live.parts[key])
         }
 
+    def _compared(
+        self, objects: Iterable[str], writers: Container[str], roles: Mapping[str, str]
+    ) -> list[str]:
+        """The keys of the objects that both sides must have. Gradients may be absent."""
+        wanted = (key for key in objects if self._with_writers or key not in writers)
+        return [key for key in wanted if roles.get(key) != GRADIENTS]
+
     def _buildable_optimizers(self) -> dict[str, list[Any]]:
         """Optimizers that were built when saved and are not now, with the variables they had."""
-        found, live = {}, self.live
+        buildable, live = {}, self.live
         optimizers = (key for key, role in live.roles.items() if role == "optimizer")
         for key, saved in self._pair(k for k in optimizers if k not in live.objects).items():
             if not live.parts[key].built:
                 owners = self._manifest.optimizers.get(saved, [])
                 owners = [keys.resolve(owner or "", live.aliases) for owner in owners]
                 if owners and all(owner in live.variables for owner in owners):
-                    found[key] = [live.parts[str(owner)] for owner in owners]
-        return found
+                    buildable[key] = [live.parts[str(owner)] for owner in owners]
+        return buildable
 
     def mismatches(self) -> dict[str, str]:
         """What does not fit, by key. The slots of optimizers that can be built are passed over."""
         manifest, live, selection = self._manifest, self.live, self._selection
         variables, objects = self._variables(), self._objects()
-        saved_objects = [
-            k for k in manifest.objects if self._with_writers or k not in manifest.logs
-        ]
+        saved_objects = self._compared(manifest.objects, manifest.logs, manifest.roles)
         unexpected = {*filter(keys.is_variable, self._specs)}.difference(variables.values())
         unexpected |= set(saved_objects).difference(objects.values())
 
@@ -109,6 +120,12 @@ class Restoration:
             (key, f"saved from a {manifest.classes[key]}, now a {name}")
             for key in selection.among(live.classes, live.aliases)
             if manifest.classes.get(key, name := live.classes[key]) != name
+        ]
+        stateful = [key for key in (*variables, *objects) if key not in live.random]
+        problems += [
+            (key, reason)
+            for key, reason in live.doubts.items()
+            if any(keys.under(part, [key]) for part in stateful)
         ]
         takers: dict[str, str] = {}
         for key, saved in variables.items():

@@ -11,8 +11,8 @@ from checkpointing.format.decoding import Decoder, Filled
 from checkpointing.format.encoding import Encoder
 from checkpointing.state import frameworks
 from checkpointing.state.frameworks import adapter
-from checkpointing.state.identity import Origins, places
-from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.identity import Origins, has_places, places
+from checkpointing.state.inventory import GRADIENTS, Inventory, State
 from checkpointing.state.kinds import is_array
 from checkpointing.state.python import Entry, Held
 
@@ -24,7 +24,7 @@ class Snapshot:
     updated sparsely. Everything else is copied at once.
 
     Args:
-        state: A dict like that of a `CheckpointManager`.
+        state: A dict like that of a `CheckpointManager`, or an inventory of one.
         only_random: Take only the positions of the random generators.
         skip: Parts of the state, such as variables or generators, to neither read nor put back.
 
@@ -43,23 +43,25 @@ class Snapshot:
     """
 
     def __init__(
-        self, state: State, only_random: bool = False, *, skip: Iterable[object] = ()
+        self, state: State | Inventory, only_random: bool = False, *, skip: Iterable[object] = ()
     ) -> None:
-        self.inventory = found = Inventory(state)
-        wanted = found.random if only_random else found.parts.keys()
+        self.inventory = inventory = state if isinstance(state, Inventory) else Inventory(state)
+        wanted = inventory.random if only_random else inventory.parts.keys()
         if skipped := set(map(id, skip)):
-            held = [*found.parts.items(), *found.variables.items()]
+            held = [*inventory.parts.items(), *inventory.variables.items()]
             roots = [key for key, part in held if id(part) in skipped]
             wanted = {key for key in wanted if not keys.under(key, roots)}
         self.documents: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}
         self._anchors: set[str] = set()
-        for key in found.objects:
+        for key in inventory.objects:
             if key in wanted:
-                self.documents[key] = capture(found, key, self._arrays, self._anchors)
+                self.documents[key] = capture(inventory, key, self._arrays, self._anchors)
         self._note_places()
         self._values = {
-            key: self._read(variable) for key, variable in found.variables.items() if key in wanted
+            key: self._read(variable)
+            for key, variable in inventory.variables.items()
+            if key in wanted
         }
 
     def restore(self, *, writers: bool = True) -> None:
@@ -68,14 +70,14 @@ class Snapshot:
         Args:
             writers: Take the writers back too.
         """
-        found = self.inventory
-        live = places(found, self.documents)
+        inventory = self.inventory
+        live = places(inventory, self.documents)
         filled = Filled(live, self._shared, self._origins.replaced(live, only_in_use=False))
-        for key in in_order(found, self.documents):
-            if writers or key not in found.writers:
-                load(found, key, self.documents[key], self._arrays, filled)
+        for key in in_order(inventory, self.documents):
+            if writers or key not in inventory.writers:
+                load(inventory, key, self.documents[key], self._arrays, filled)
         for key, saved in self._values.items():
-            adapter("tensorflow").assign(found.variables[key], saved)
+            adapter("tensorflow").assign(inventory.variables[key], saved)
 
     def tensors(self) -> dict[str, np.ndarray]:
         """What a checkpoint would store, by key. Do not change these arrays."""
@@ -85,9 +87,11 @@ class Snapshot:
         return tensors
 
     def _note_places(self) -> None:
-        found, self._origins = self.inventory, Origins()
-        self._origins.note(found, self.documents)
-        self._shared = self._origins.shared(found, places(found, self.documents, queued=True))
+        inventory, self._origins = self.inventory, Origins()
+        self._origins.note(inventory, self.documents)
+        self._shared = self._origins.shared(
+            inventory, places(inventory, self.documents, queued=True)
+        )
 
     def _read(self, variable: Any) -> list[Any]:
         return adapter("tensorflow").read(variable)
@@ -115,16 +119,22 @@ class HostSnapshot(Snapshot):
 
 
 def capture(
-    found: Inventory,
+    inventory: Inventory,
     key: str,
     arrays: dict[str, np.ndarray] | None,
     anchors: set[str] | None = None,
 ) -> Any:
     """Returns the state of one object as JSON, and puts copies of its arrays into `arrays`."""
-    item = found.objects[key]
+    item = inventory.objects[key]
     is_held = isinstance(item, Held)
-    encoder = Encoder(arrays, frameworks.in_use(), is_held, found.nested if is_held else ())
-    document = encoder.encode(item.state_dict(), key + keys.ARRAYS)
+    encoder = Encoder(arrays, frameworks.in_use(), is_held, inventory.nested if is_held else ())
+    is_optimizer = inventory.roles.get(key) == "optimizer"  # only PyTorch's have a state_dict
+    state = (
+        adapter("torch_optimizers").state_dict(item, inventory.parts)
+        if is_optimizer
+        else item.state_dict()
+    )
+    document = encoder.encode(state, key + keys.ARRAYS)
     if anchors is not None:
         # JAX's arrays cannot be restored into those of NumPy, so the two are told apart.
         anchors.update(encoder.anchors, [key + keys.ARRAYS * isinstance(item, Entry)] * is_held)
@@ -132,19 +142,24 @@ def capture(
 
 
 def load(
-    found: Inventory, key: str, document: Any, arrays: Mapping[str, np.ndarray], filled: Filled
+    inventory: Inventory, key: str, document: Any, arrays: Mapping[str, np.ndarray], filled: Filled
 ) -> None:
     """Gives one object the state that `capture` returned."""
-    item = found.objects[key]
+    item = inventory.objects[key]
     is_held = isinstance(item, Held)
     # PyTorch's modules and optimizers move what they are given. A second copy might not fit.
-    on_host = not is_held and key in found.roles
-    like = None if key in found.writers or key in found.random else item.state_dict()
+    on_host = not is_held and key in inventory.roles
+    needs_no_types = key in inventory.writers or inventory.roles.get(key) in ("random", GRADIENTS)
+    like = item.state_dict() if is_held or not needs_no_types else None
     decoder = Decoder(arrays, frameworks.in_use(), filled if is_held else None, on_host)
-    item.load_state_dict(decoder.decode(document, like, key if type(item) is Held else None))
+    state = decoder.decode(document, like, key if has_places(item) else None)
+    if inventory.roles.get(key) == "optimizer":
+        adapter("torch_optimizers").load(item, state, inventory.parts)
+    else:
+        item.load_state_dict(state)
 
 
-def in_order(found: Inventory, objects: Iterable[str]) -> list[str]:
+def in_order(inventory: Inventory, objects: Iterable[str]) -> list[str]:
     """The order in which to load objects.
 
     Listed arrays come first, as only they cannot be replaced. Generators follow the objects that
@@ -152,7 +167,11 @@ def in_order(found: Inventory, objects: Iterable[str]) -> list[str]:
     """
     return sorted(
         objects,
-        key=lambda key: (key in found.writers, key in found.random, not is_array(found.parts[key])),
+        key=lambda key: (
+            key in inventory.writers,
+            key in inventory.random,
+            not is_array(inventory.parts[key]),
+        ),
     )
 
 

@@ -26,6 +26,13 @@ def role_of(value: Any) -> str | None:
     return "optimizer" if isinstance(value, torch.optim.Optimizer) else None
 
 
+def parameters(part: Any) -> dict[str, Any]:
+    """A module's parameters by name, or a tensor itself if it is trained. Empty for the rest."""
+    if isinstance(part, torch.nn.Module):
+        return dict(part.named_parameters(remove_duplicate=False))
+    return {"": part} if is_tensor(part) and part.requires_grad and part.is_leaf else {}
+
+
 class GeneratorState:
     """A generator's position. The module `torch.random` stands for those of the CPU and of CUDA."""
 
@@ -54,7 +61,7 @@ def is_storable(tensor: Any) -> bool:
 
 
 def signature(tensor: Any) -> Hashable:
-    return tensor.dtype, tensor.shape, tensor.layout, tensor.device, tensor.requires_grad
+    return tensor.dtype, tensor.shape, _order(tensor), tensor.device, tensor.requires_grad
 
 
 def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
@@ -68,7 +75,9 @@ def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
     dtype = dtypes.to_numpy(name)
     if dtype.isbuiltin != 1:
         rows = rows.view(getattr(torch, _INTEGERS[dtype.itemsize]))
-    tags = {"device": str(first.device)} | ({"grad": True} if first.requires_grad else {})
+    tags: Tags = {"device": str(first.device)} | ({"grad": True} if first.requires_grad else {})
+    if order := _order(first):
+        tags["order"] = list(order)
     return rows.numpy(force=True).view(dtype), tags
 
 
@@ -81,6 +90,8 @@ def make(array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
     if in_place and is_tensor(like) and (like.shape, like.dtype) == (tensor.shape, tensor.dtype):
         with torch.no_grad():
             return like.copy_(tensor)
+    if "order" in tags:
+        tensor = torch.empty_permuted(tensor.shape, tags["order"], dtype=tensor.dtype).copy_(tensor)
     if not tags.get("on_host"):
         tensor = tensor.to(like.device if is_tensor(like) else _present(tags.get("device", "cpu")))
     return tensor.requires_grad_() if tags.get("grad") else tensor
@@ -88,6 +99,15 @@ def make(array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
 
 def leaves(value: Any) -> None:
     """PyTorch has no containers of its own in a state."""
+
+
+def _order(tensor: Any) -> tuple[int, ...] | None:
+    """How the axes lie in memory, as under `channels_last`. Empty for the usual way; None if sparse."""
+    if tensor.layout != torch.strided:
+        return None
+    if tensor.is_contiguous():
+        return ()
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 def _present(name: str) -> str:

@@ -128,12 +128,12 @@ class Store(abc.ABC):
         """Lends a draft, whose files become checkpoint `step`, all of them or none."""
 
     @abc.abstractmethod
-    def delete(self, step: int) -> None:
+    def delete(self, step: int, suffix: str = "") -> None:
         """Removes a checkpoint, but no file that others have put into its folder."""
 
     @abc.abstractmethod
-    def move(self, step: int, name: str) -> None:
-        """Gives a checkpoint's folder a name under which it no longer counts."""
+    def move(self, folder: str, name: str) -> None:
+        """Renames a checkpoint's folder. Only under the name of a step does it count."""
 
     def write(self, name: str, data: bytes, *, durable: bool) -> None:
         """Replaces a small file in one step."""

@@ -68,16 +68,16 @@ class LocalStore(Store):
             raise
         self._folder.sync("")
 
-    def delete(self, step: int) -> None:
+    def delete(self, step: int, suffix: str = "") -> None:
         self._check_owner()
-        folder = self._root / folder_name(step)
+        folder = self._root / (folder_name(step) + suffix)
         if not folder.is_symlink():  # a link, and what it leads to, is the user's
             folder.rename(self._aside(step))  # so that nobody sees half a checkpoint
             self._clear(step)
 
-    def move(self, step: int, name: str) -> None:
+    def move(self, folder: str, name: str) -> None:
         self._check_owner()
-        self._folder.move({folder_name(step): name})
+        self._folder.move({folder: name})
         self._folder.sync("")
 
     def _clear_leftovers(self) -> None:

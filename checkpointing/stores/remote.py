@@ -49,15 +49,15 @@ class RemoteStore(Store):
                     f"Another job has saved step {step} in {self}.", "Give each its own folder."
                 )
 
-    def delete(self, step: int) -> None:
+    def delete(self, step: int, suffix: str = "") -> None:
         self._check_owner()
-        for file in self._own_files(step):
-            self._folder.remove(f"{folder_name(step)}/{file}")
-        self._folder.tidy(folder_name(step))
+        for file in self._own_files(folder := folder_name(step) + suffix):
+            self._folder.remove(f"{folder}/{file}")
+        self._folder.tidy(folder)
 
-    def move(self, step: int, name: str) -> None:
+    def move(self, folder: str, name: str) -> None:
         self._check_owner()
-        folder, files = folder_name(step), reversed(self._own_files(step))
+        files = reversed(self._own_files(folder))
         self._folder.move({f"{folder}/{file}": f"{name}/{file}" for file in files})
         self._folder.tidy(folder)
 
@@ -73,9 +73,9 @@ class RemoteStore(Store):
 
         self._folder.abort_uploads(is_ours)
 
-    def _own_files(self, step: int) -> list[str]:
+    def _own_files(self, folder: str) -> list[str]:
         """The manifest comes first, so that nobody sees half a checkpoint while they go."""
-        files = filter(manifest.is_ours, self._folder.below(folder_name(step)).walk())
+        files = filter(manifest.is_ours, self._folder.below(folder).walk())
         return sorted(files, key=lambda file: file != manifest.NAME)
 
     def _list(self) -> dict[str, list[str]]:

@@ -3,7 +3,7 @@
 import keras
 import pytest
 
-from checkpointing import CheckpointManager, Keep
+from checkpointing import Checkpoint, CheckpointManager, Keep
 from checkpointing.internal import metric_mode
 
 LOW = """loss val_loss eval/loss loss/dice reward_loss mae val_mse test/rmse top1_err valLoss
@@ -51,3 +51,22 @@ def test_the_best_checkpoint_stays(tmp_path, name, mode, best):
             manager.save(step, {name: value})
     reader = CheckpointManager(tmp_path, {}, read_only=True)
     assert (reader.steps, reader.best_step) == ([best, 3], best)
+
+
+def test_a_folder_that_format_2_ranked_the_wrong_way_loses_nothing_more(tmp_path, monkeypatch):
+    def run(scores, mode):
+        with CheckpointManager(tmp_path, {}, Keep(2, 1, "accuracy", mode)) as manager:
+            for step, score in scores.items():
+                manager.save(step, {"accuracy": score})
+        return manager.steps
+
+    with monkeypatch.context() as patch:
+        patch.setattr("checkpointing.format.manifest.FORMAT", 2)
+        assert run({1: 0.1, 2: 0.5, 3: 0.9, 4: 0.6}, "min") == [1, 3, 4]
+    with pytest.warns(UserWarning, match="the highest is taken as the best"):
+        assert Checkpoint.open(tmp_path, "best").step == 3
+    assert CheckpointManager(tmp_path, {}, Keep(3, 1, "accuracy", "min"), True).best_step == 1
+    assert run({5: 0.7, 6: 0.7}, None) == run({}, None) == [1, 3, 5, 6]
+    assert run({7: 0.7}, None) == [1, 3, 6, 7]
+    run({8: 0.7}, "min")
+    assert Checkpoint.open(tmp_path, "best").step == 1

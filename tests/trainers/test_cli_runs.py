@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from checkpointing import CheckpointManager, Keep
 from tests.support.logs import write_run
 from trainers.cli import main
 
@@ -35,6 +36,17 @@ def test_the_root_may_be_the_run_itself_and_hold_its_hparams(root, capsys):
     write_run(root / "a", {"note": "x"}, own={})
     assert table(capsys, root / "a", "--tag", "loss")[2:] == [["a", "30", "2", "1"]]
     assert table(capsys, root, "--tag", "loss")[2] == ["a", "30", "x", "0.1", "2", "1"]
+
+
+def test_a_metrics_direction_is_that_of_the_checkpoints_and_sorting_needs_one(tmp_path, capsys):
+    for name, speed in (("a", 1), ("b", 2)):
+        write_run(tmp_path / name, {}, train={"loss": [1]}, eval={"speed": [speed]})
+    assert main(["runs", str(tmp_path), "--sort", "speed"]) == 1
+    assert "--minimize or --maximize" in capsys.readouterr().err
+    keep = Keep(best=1, metric="val_speed", mode="max")
+    with CheckpointManager(tmp_path / "a/checkpoints", {}, keep) as manager:
+        manager.save(1)
+    assert [row[0] for row in table(capsys, tmp_path, "--sort", "speed")[2:]] == ["b", "a"]
 
 
 def test_runs_are_chosen_and_sorted_and_the_direction_can_be_set(root, capsys):

@@ -42,19 +42,19 @@ def no_events(root: str) -> ValueError:
 def select(root: str, runs: Sequence[str], tags: Sequence[str], raw: bool) -> list[Experiment]:
     """Returns the experiments whose names match `runs`, with the curves that match `tags`."""
     everything = read(root, raw)
-    found: dict[str, Experiment] = {}
+    by_folder: dict[str, Experiment] = {}
     for name, run in everything.items():
         parent, part = posixpath.split(name)
         if name == "." or posixpath.join(parent, "train") not in everything:
             parent, part = name, ""
         title = _root_name(root) if parent in ("", ".") else parent
         location = root if parent in ("", ".") else posixpath.join(root, parent)
-        experiment = found.setdefault(parent or ".", Experiment(title, location))
+        experiment = by_folder.setdefault(parent or ".", Experiment(title, location))
         experiment.hparams |= run.hparams
         experiment.curves |= {(part, tag): run.scalars(tag) for tag in scalar_tags(run)}
 
-    names = matching("run", runs, (experiment.name for experiment in found.values()))
-    chosen = [experiment for experiment in found.values() if experiment.name in names]
+    names = matching("run", runs, (experiment.name for experiment in by_folder.values()))
+    chosen = [experiment for experiment in by_folder.values() if experiment.name in names]
     keys = {key for experiment in chosen for key in experiment.curves}
     wanted = matching("tag", tags, (name for key in keys for name in (key[1], label(*key))))
     for experiment in chosen:
@@ -83,11 +83,11 @@ def matching(what: str, patterns: Sequence[str], names: Iterable[str]) -> set[st
     """Returns the names that equal or match a shell pattern; all of them if there is none."""
     known, chosen = set(names), set()
     for pattern in patterns:
-        found = {name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)}
-        if not found:
+        matches = {name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        if not matches:
             listed = textwrap.shorten(", ".join(sorted(known)), 400, placeholder=" ...") or "none"
             raise ValueError(f"No {what} matches {pattern!r}; there are {printable(listed)}.")
-        chosen |= found
+        chosen |= matches
     return chosen if patterns else known
 
 

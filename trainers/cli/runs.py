@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,15 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from checkpointing.internal import mode_by_name, recorded_ranking
 from trainers.cli import experiments
 from trainers.cli.flags import parse
 from trainers.folder import RunFolder
 
-_HIGHER_IS_BETTER = re.compile(
-    r"(?<![a-z])(acc|accuracy|auc|bleu|dice|f1|m?iou|map|precision|psnr|r2|recall|returns?|"
-    r"rewards?|score|ssim)(?![a-z])(?!.*(loss|err))",
-    re.IGNORECASE,
-)
 _GAP = 2  # between two columns
 
 
@@ -38,9 +33,9 @@ class Flags:
     tag: experiments.Patterns = ()
     """Only these metrics, such as 'loss' or 'eval/*'. By default all but time/*."""
     maximize: experiments.Patterns = ()
-    """Metrics whose best value is the highest, as is assumed of names like accuracy."""
+    """Metrics whose best value is the highest, where neither checkpoints nor names say so."""
     minimize: experiments.Patterns = ()
-    """Metrics whose best value is the lowest, as is assumed of all other names."""
+    """Metrics whose best value is the lowest, likewise."""
     sort: str | None = None
     """Put the runs with the best value of this metric first."""
     raw: bool = False
@@ -64,8 +59,8 @@ def main(args: list[str]) -> None:
         {experiments.label(*key): series for key, series in run.curves.items()} for run in runs
     ]
     metrics = sorted({metric for each in curves for metric in each})
-    highest = {metric for metric in metrics if _HIGHER_IS_BETTER.search(metric)}
-    highest = (highest | _named(flags.maximize, metrics)) - _named(flags.minimize, metrics)
+    modes = _modes(flags, runs, metrics)
+    highest = {metric for metric in metrics if modes[metric] == "max"}
     bests = [{m: _best(s.values, m in highest) for m, s in each.items()} for each in curves]
 
     order = list(range(len(runs)))
@@ -73,6 +68,11 @@ def main(args: list[str]) -> None:
         metric, *others = sorted(_named((flags.sort,), metrics))
         if others:
             raise ValueError(f"--sort needs one metric; choose from {[metric, *others]}.")
+        if modes[metric] is None:
+            raise ValueError(
+                f"--sort cannot tell whether a lower or a higher {metric!r} is better. "
+                "Name it in --minimize or --maximize."
+            )
         scores = np.array([best.get(metric, math.nan) for best in bests])
         order = np.argsort(-scores if metric in highest else scores, kind="stable").tolist()
 
@@ -98,6 +98,21 @@ def main(args: list[str]) -> None:
             console.print(table)
     else:
         Console(width=1_000_000).print(_table([names, *itertools.chain(*groups)]))
+
+
+def _modes(
+    flags: Flags, runs: list[experiments.Experiment], metrics: list[str]
+) -> dict[str, str | None]:
+    """Returns each metric's direction: by the flags, the runs' checkpoints, or else its name."""
+    recorded: dict[str, set[str]] = {metric: set() for metric in metrics}
+    for run in runs:
+        if ranking := recorded_ranking(f"{run.location}/checkpoints"):
+            for part, tag in run.curves:
+                if ranking["metric"] in (tag, f"val_{tag}", experiments.label(part, tag)):
+                    recorded[experiments.label(part, tag)].add(ranking["mode"])
+    modes = {m: seen.pop() if len(seen) == 1 else mode_by_name(m) for m, seen in recorded.items()}
+    modes |= dict.fromkeys(_named(flags.maximize, metrics), "max")
+    return modes | dict.fromkeys(_named(flags.minimize, metrics), "min")
 
 
 def _fitted(names: _Column, groups: list[list[_Column]], width: int) -> Iterator[Table]:

@@ -1,0 +1,82 @@
+"""Reads the names that the user gave to the layers, metrics, modules and variables in a list."""
+
+import functools
+import re
+import weakref
+import zlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from checkpointing import private
+from checkpointing.format.encoding import LONG
+from checkpointing.state.names import Label
+
+_NAMED = (keras.Operation, keras.Metric, keras.Variable, tf.Module, tf.Variable)
+# The layers and ops whose result does not depend on the order of their inputs.
+_COMMUTATIVE = ("Add", "Average", "Maximum", "Minimum", "Multiply")
+
+# A functional model never changes, so its graph is read only once.
+_graphs: "weakref.WeakKeyDictionary[Any, list[Label]]" = weakref.WeakKeyDictionary()
+
+
+def of_items(items: Sequence[Any], owner: Any = None) -> list[Label]:
+    """The label of each item. If `owner` is a functional model, the items are its layers."""
+    if not isinstance(owner, keras.Function):
+        return [Label(name := _given_name(item), "" if name else _inside(item)) for item in items]
+    if owner not in _graphs:
+        contexts, wirings = _ancestries(owner, ordered=False), _ancestries(owner, ordered=True)
+        _graphs[owner] = [Label(_given_name(x), contexts[id(x)], wirings[id(x)]) for x in items]
+    return _graphs[owner]
+
+
+def shape_of(item: Any) -> Hashable:
+    """Equal for two items if nothing but a name could tell their states apart."""
+    is_variable = isinstance(item, keras.Variable | tf.Variable)
+    variables = [item] if is_variable else getattr(item, "variables", ())
+    return type(item), *(str(variable.shape) for variable in variables)
+
+
+def _given_name(item: Any) -> str:
+    name = getattr(item, "name", None) if isinstance(item, _NAMED) else None
+    is_variable = isinstance(item, tf.Variable)  # whose class may be a strategy's
+    return _unless_generated(name, "Variable" if is_variable else type(item).__name__)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _unless_generated(name: str | None, class_name: str) -> str:
+    """Keras and TensorFlow generate a name from that of the class, and may add a counter."""
+    name = str(name or "").removesuffix(":0")
+    stem = re.sub(r"_[0-9]+$", "", name).replace("_", "").lower()
+    return "" if stem == re.sub(r"[\W_]", "", class_name).lower() else name
+
+
+def _inside(item: Any) -> str:
+    """A digest of the names in a block of layers, or in a pair such as `(column, layer)`."""
+    if isinstance(item, keras.Layer):
+        return _digest(sorted(map(_given_name, private.sublayers(item))))
+    if not isinstance(item, list | tuple) or len(item) > LONG:
+        return ""
+    return _digest(_given_name(x) or _inside(x) for x in item if isinstance(x, _NAMED))
+
+
+def _ancestries(model: keras.Function, ordered: bool) -> dict[int, str]:
+    """For the id of each layer, a digest of its own name and of all that lead to it."""
+    by_node: dict[int, str] = {}
+    by_layer = defaultdict(list)
+    for node in private.nodes_of(model):
+        layer, inputs = node.operation, [by_node.get(id(n), "") for n in node.parent_nodes]
+        if not ordered or type(layer).__name__ in _COMMUTATIVE:
+            inputs.sort()
+        by_node[id(node)] = _digest([_given_name(layer) or _inside(layer), *inputs])
+        by_layer[id(layer)].append(by_node[id(node)])
+    return {layer: _digest(sorted(calls)) for layer, calls in by_layer.items()}
+
+
+def _digest(texts: Iterable[str]) -> str:
+    """Empty if all of `texts` are, so that a model without names has no labels."""
+    texts = list(texts)
+    return f"{zlib.crc32(repr(texts).encode()):08x}" if any(texts) else ""

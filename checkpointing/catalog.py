@@ -1,9 +1,14 @@
-"""Reads a store's checkpoints. Needs no lock and no write access."""
+"""Reads a store's checkpoints. Needs no lock and no write access.
+
+A run may therefore prune a checkpoint under its reader. `reading` tells that from damage, and
+`despite_pruning` lets the reader choose again.
+"""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, ParamSpec, TypeVar
 
 from checkpointing.errors import CheckpointError, DamagedError
 from checkpointing.format import manifest
@@ -12,15 +17,59 @@ from checkpointing.keep import rank
 from checkpointing.stores.base import POINTER, Store, folder_name
 
 Step = int | Literal["best"] | None
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_MOST_ATTEMPTS = 50
+
+
+class PrunedError(CheckpointError):
+    """The checkpoint of `step` is not there, which is most often because a run has pruned it."""
+
+    def __init__(self, problem: str = "", step: int | None = None) -> None:
+        super().__init__(problem)
+        self.step = step
+
+
+@contextlib.contextmanager
+def reading(where: str, step: int, is_kept: Callable[[], bool]) -> Iterator[None]:
+    """Reports a checkpoint's missing file as damage, unless the checkpoint was pruned meanwhile."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
+        if not is_kept():
+            raise PrunedError(f"{where} was pruned while it was being read.", step) from None
+        if isinstance(error, DamagedError):
+            raise
+        name = str(error.filename or error).rpartition("/")[2]
+        raise DamagedError(f"{where} is damaged: a file is missing ({name}).") from error
+
+
+def despite_pruning(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes a function that chooses checkpoints and reads them start again if one is pruned."""
+
+    @functools.wraps(read)
+    def attempts(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        errors: dict[int | None, PrunedError] = {}
+        while True:
+            try:
+                return read(*args, **kwargs)
+            except PrunedError as error:
+                # A step that is missed twice was asked for by its number.
+                first = errors.setdefault(error.step, error)
+                if first is not error or len(errors) == _MOST_ATTEMPTS:
+                    raise first from None
+
+    return attempts
 
 
 def read_manifest(store: Store, step: int) -> Manifest:
     where = f"Checkpoint {step} in {store}"
-    with missing_is_damage(where):
-        found = Manifest.parse(store.read(f"{folder_name(step)}/{manifest.NAME}"), where)
-    if found.step != step:
-        raise DamagedError(f"{where} is damaged: its manifest is that of step {found.step}.")
-    return found
+    with reading(where, step, lambda: step in store.steps()):
+        parsed = Manifest.parse(store.read(f"{folder_name(step)}/{manifest.NAME}"), where)
+    if parsed.step != step:
+        raise DamagedError(f"{where} is damaged: its manifest is that of step {parsed.step}.")
+    return parsed
 
 
 def find_checkpoints(store: Store) -> Store:
@@ -30,29 +79,41 @@ def find_checkpoints(store: Store) -> Store:
     return store
 
 
-def manifests(store: Store, steps: Iterable[int] | None = None) -> dict[int, Manifest]:
-    """The manifest of each checkpoint, by step, but for those that are damaged or just pruned."""
+def manifests(store: Store, steps: Iterable[int]) -> dict[int, Manifest]:
+    """The manifest of each of `steps`, but for those that are damaged or were just pruned."""
 
     def read(step: int) -> Manifest | None:
-        with contextlib.suppress(DamagedError):
+        with contextlib.suppress(DamagedError, PrunedError):
             return read_manifest(store, step)
         return None
 
-    found = store.each(read, store.steps() if steps is None else steps)
-    return {each.step: each for each in found if each}
+    return {each.step: each for each in store.each(read, steps) if each}
+
+
+def survey(store: Store) -> dict[int, Manifest | None]:
+    """The steps that `store` held at one moment, each with its manifest unless that is damaged."""
+    steps, readable = store.steps(), dict[int, Manifest]()
+    while True:
+        readable |= manifests(store, set(steps) - readable.keys())
+        # An unreadable step may have been pruned, and then a newer one has taken its place.
+        if readable.keys() >= set(steps) or (steps_now := store.steps()) == steps:
+            return {step: readable.get(step) for step in steps}
+        steps = steps_now
 
 
 def best_step(store: Store, ranking: dict[str, str] | None = None) -> int | None:
     """The best step by `ranking`, or else by the rule that the saver last recorded."""
-    return best_among(manifests(store), ranking)
+    return best_among(survey(store), ranking)
 
 
-def best_among(saved: dict[int, Manifest], ranking: dict[str, str] | None = None) -> int | None:
-    recorded = (found.ranking for found in reversed(saved.values()) if found.ranking)
-    ranking = ranking or next(recorded, None)
+def best_among(
+    surveyed: dict[int, Manifest | None], ranking: dict[str, str] | None = None
+) -> int | None:
+    readable = [each for each in surveyed.values() if each]
+    ranking = ranking or next((each.ranking for each in reversed(readable) if each.ranking), None)
     if not ranking:
         return None
-    metrics = {step: found.metrics for step, found in saved.items()}
+    metrics = {each.step: each.metrics for each in readable}
     return next(iter(rank(metrics, ranking["metric"], ranking["mode"])), None)
 
 
@@ -73,9 +134,10 @@ def choose(store: Store, step: Step, ranking: dict[str, str] | None = None) -> i
         return best
     if step not in steps:
         listed = ", ".join(map(str, steps[-20:]))
-        raise CheckpointError(
+        raise PrunedError(
             f"There is no checkpoint {step!r} in {store}. Use one of its steps: "
-            f"{'..., ' * (len(steps) > 20)}{listed}."
+            f"{'..., ' * (len(steps) > 20)}{listed}.",
+            step,
         )
     return int(step)
 
@@ -125,12 +187,3 @@ def require_unused(store: Store) -> None:
             f"{store} has no checkpoint, but {traces[0]!r} shows that it once had. Bring the "
             "checkpoints back, or remove that to start afresh."
         )
-
-
-@contextlib.contextmanager
-def missing_is_damage(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, NotADirectoryError) as error:
-        name = str(error.filename or error).rpartition("/")[2]
-        raise DamagedError(f"{where} is damaged: a file is missing ({name}).") from error

@@ -71,8 +71,8 @@ class Checkpoint:
 
     def read(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
         """The tensors with these keys. Raises KeyError if one is not among `specs`."""
-        found = self._saved.read([keys] if isinstance(keys, str) else keys)
-        return {key: array.copy() for key, array in found.items()} if self._saved.held else found
+        arrays = self._saved.read([keys] if isinstance(keys, str) else keys)
+        return {key: array.copy() for key, array in arrays.items()} if self._saved.held else arrays
 
     def state_dict(self, key: str) -> Any:
         """The saved state of one object, with NumPy arrays. Raises KeyError if there is none."""
@@ -109,9 +109,9 @@ class Checkpoint:
             saver.prune()
 
 
-def wrap(found: saved.Saved) -> Checkpoint:
+def wrap(opened: saved.Saved) -> Checkpoint:
     checkpoint = Checkpoint()
-    checkpoint._saved = found
+    checkpoint._saved = opened
     return checkpoint
 
 

@@ -1,8 +1,18 @@
 """What `trainers` may use of this package beyond its documented API. It can change at any time."""
 
+from checkpointing.catalog import PrunedError, despite_pruning
 from checkpointing.keep import metric_mode, mode_by_name
 from checkpointing.ranking import recorded_ranking
 from checkpointing.state.inventory import Inventory
 from checkpointing.state.snapshot import Snapshot, is_plain
 
-__all__ = ["Inventory", "Snapshot", "is_plain", "metric_mode", "mode_by_name", "recorded_ranking"]
+__all__ = [
+    "Inventory",
+    "PrunedError",
+    "Snapshot",
+    "despite_pruning",
+    "is_plain",
+    "metric_mode",
+    "mode_by_name",
+    "recorded_ranking",
+]

@@ -46,24 +46,20 @@ def list_checkpoints(directory: Location) -> list[Listed]:
         store = catalog.find_checkpoints(open_store(directory))
         if catalog.is_single(store):
             return [_listed(str(store), Manifest.parse(store.read(NAME), str(store)), None)]
-        steps = store.steps()
-        manifests = catalog.manifests(store, steps)
-        best, found = catalog.best_among(manifests), []
-        for step in steps:
+        manifests = catalog.survey(store)
+        best, rows = catalog.best_among(manifests), []
+        for step, manifest in manifests.items():
             location = f"{store}/{folder_name(step)}"
-            if step in manifests:
-                found.append(_listed(location, manifests[step], best))
-            else:
-                found.append(Listed(location, "damaged", step))
-        found += [Listed(f"{store}/{name}", "set aside") for name in catalog.set_aside(store)]
-        found += [Listed(f"{store}/{name}", "stock") for name in catalog.stock_prefixes(store)]
-        if not found:
+            rows.append(
+                _listed(location, manifest, best) if manifest else Listed(location, "damaged", step)
+            )
+        rows += [Listed(f"{store}/{name}", "set aside") for name in catalog.set_aside(store)]
+        rows += [Listed(f"{store}/{name}", "stock") for name in catalog.stock_prefixes(store)]
+        if not rows:
             catalog.choose(store, None)  # raises, with the reason
-        return found
+        return rows
 
 
-def _listed(location: str, found: Manifest, best: int | None) -> Listed:
-    size = sum(found.files.values())
-    return Listed(
-        location, "saved", found.step, found.time, size, found.metrics, found.step == best
-    )
+def _listed(location: str, manifest: Manifest, best: int | None) -> Listed:
+    step, size = manifest.step, sum(manifest.files.values())
+    return Listed(location, "saved", step, manifest.time, size, manifest.metrics, step == best)

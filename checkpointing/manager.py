@@ -340,6 +340,7 @@ class CheckpointManager:
         """Where to read. A run may make its `checkpoints` folder after its reader was made."""
         return self._store if self._saver else catalog.find_checkpoints(self._store)
 
+    @catalog.despite_pruning
     def _open(
         self, step: catalog.Step, selection: keys.Selection
     ) -> tuple[Saved | None, dict[int, str]]:

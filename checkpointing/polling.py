@@ -30,8 +30,8 @@ def watch(
     waiting_since = time.monotonic()
     while True:
         with failing(f"Cannot read {store}"):
-            found = catalog.find_checkpoints(store).steps()
-        steps = {step for step in found if after is None or step > after}
+            kept = catalog.find_checkpoints(store).steps()
+        steps = {step for step in kept if after is None or step > after}
         seen &= steps  # a step that was rolled back is new when it is saved again
         if new := steps - seen:
             seen.add(min(new))

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.saving import saving_lib
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
 TrackableObjectGraph = trackable_object_graph_pb2.TrackableObjectGraph
@@ -64,6 +65,13 @@ def nodes_of(model: keras.Function) -> list[Any]:
 def direction_of(metric: keras.Metric) -> str | None:
     """Whether a Keras metric is best at its "min" or its "max", if it says."""
     return {"down": "min", "up": "max"}.get(getattr(metric, "_direction", ""))
+
+
+def call_load_assets_with_paths(model: keras.Layer) -> None:
+    """Walks a model as Keras's loader does, and gives each `load_assets` its path in a file."""
+    paths = saving_lib.DiskIOStore("", mode="r")
+    paths.get, paths.has_path = str, bool
+    saving_lib._load_state(model, None, paths, "", visited_saveables=set(), error_msgs={})
 
 
 def shared_numpy(tensor: tf.Tensor) -> Any:

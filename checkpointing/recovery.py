@@ -1,28 +1,17 @@
 """Finds the checkpoint to resume from: the newest of which every byte is sound."""
 
 from checkpointing import catalog, saved
-from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.errors import DamagedError
 from checkpointing.format.keys import Selection
 from checkpointing.stores import Store
 
 
-class PrunedError(CheckpointError):
-    """A saver elsewhere deleted a checkpoint under its reader."""
-
-
 def read(store: Store, step: int, selection: Selection) -> saved.Saved:
     """Opens a checkpoint, with the selected tensors in memory."""
-    try:
-        found = saved.open_step(store, step)
-        # Damage is looked for everywhere, so that every selection arrives at the same step.
-        found.verify(keep=selection.among(found.specs, found.manifest.aliases))
-    except DamagedError:
-        if step in store.steps():
-            raise
-        raise PrunedError(
-            f"Checkpoint {step} in {store} was pruned while it was being read."
-        ) from None
-    return found
+    checkpoint = saved.open_step(store, step)
+    # Damage is looked for everywhere, so that every selection arrives at the same step.
+    checkpoint.verify(keep=selection.among(checkpoint.specs, checkpoint.manifest.aliases))
+    return checkpoint
 
 
 def read_newest(store: Store, selection: Selection) -> tuple[saved.Saved | None, dict[int, str]]:
@@ -34,7 +23,7 @@ def read_newest(store: Store, selection: Selection) -> tuple[saved.Saved | None,
             return read(store, untried[-1], selection), damage
         except DamagedError as error:
             damage[untried[-1]] = str(error)
-        except PrunedError:
+        except catalog.PrunedError:
             continue
     if damage:
         raise DamagedError(

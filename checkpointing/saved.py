@@ -25,15 +25,22 @@ Reader = bundle.Reader | foreign.StockReader | foreign.FlatReader
 class Saved:
     """An opened checkpoint. One that is not ours has an empty manifest.
 
+    Args:
+        is_kept: Tells whether the checkpoint is still there, once a read has failed.
+
     Attributes:
         held: The tensors that `verify` was told to keep. Nobody may change them.
     """
 
     def __init__(
-        self, where: str, found: Manifest | None, open_reader: Callable[[], Reader]
+        self,
+        where: str,
+        parsed: Manifest | None,
+        open_reader: Callable[[], Reader],
+        is_kept: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.where, self._open_reader = where, open_reader
-        self.is_ours, self.manifest = found is not None, found or Manifest(0)
+        self.where, self._open_reader, self._is_kept = where, open_reader, is_kept
+        self.is_ours, self.manifest = parsed is not None, parsed or Manifest(0)
         self.held: dict[str, np.ndarray] = {}
 
     @functools.cached_property
@@ -44,8 +51,8 @@ class Saved:
         keys = list(keys)
         with self._reading():
             unread = [key for key in keys if key not in self.held]
-            found = self._reader.read(unread) if unread else {}
-        return {key: self.held[key] if key in self.held else found[key] for key in keys}
+            arrays = self._reader.read(unread) if unread else {}
+        return {key: self.held[key] if key in self.held else arrays[key] for key in keys}
 
     def read_all(self) -> dict[str, np.ndarray]:
         """Every tensor, and the object graph."""
@@ -69,10 +76,14 @@ class Saved:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        with failing(f"{self.where} cannot be read"), catalog.missing_is_damage(self.where):
+        with (
+            failing(f"{self.where} cannot be read"),
+            catalog.reading(self.where, self.manifest.step, self._is_kept),
+        ):
             yield
 
 
+@catalog.despite_pruning
 def find(location: Location, step: catalog.Step = None) -> Saved:
     """Opens whatever `Checkpoint.open` takes."""
     with failing(f"Cannot read {location}"):
@@ -90,24 +101,25 @@ def find(location: Location, step: catalog.Step = None) -> Saved:
         if os.path.isfile(store.address):
             raise CheckpointError(
                 f"{location} is a file of no known kind. Give a checkpoint's folder, its .index "
-                "file, or a .safetensors or .npz file. In Python, warm_start also takes .keras and "
-                ".h5 files."
+                "file, or a .safetensors or .npz file. In Python, warm_start also takes what Keras "
+                "has saved."
             )
 
         store = catalog.find_checkpoints(store)
         if catalog.is_single(store):
-            found = Manifest.parse(store.read(manifest.NAME), str(store))
-            if step not in (None, found.step):
-                raise CheckpointError(f"{store} is checkpoint {found.step}, not {step}.")
-            return _open_ours(store, found, str(store))
+            parsed = Manifest.parse(store.read(manifest.NAME), str(store))
+            if step not in (None, parsed.step):
+                raise CheckpointError(f"{store} is checkpoint {parsed.step}, not {step}.")
+            return _open_ours(store, parsed, str(store), lambda: catalog.is_single(store))
         if not store.steps() and (prefixes := catalog.stock_prefixes(store)):
             return _open_stock(store, _choose_stock(store, prefixes, step))
         return open_step(store, catalog.choose(store, step))
 
 
 def open_step(store: Store, step: int) -> Saved:
-    found = catalog.read_manifest(store, step)
-    return _open_ours(store.below(folder_name(step)), found, f"Checkpoint {step} in {store}")
+    folder, where = store.below(folder_name(step)), f"Checkpoint {step} in {store}"
+    parsed = catalog.read_manifest(store, step)
+    return _open_ours(folder, parsed, where, lambda: step in store.steps())
 
 
 def find_file(
@@ -128,18 +140,18 @@ def find_file(
     return store, name
 
 
-def _open_ours(folder: Store, found: Manifest, where: str) -> Saved:
+def _open_ours(folder: Store, parsed: Manifest, where: str, is_kept: Callable[[], bool]) -> Saved:
     def open_reader() -> Reader:
-        sizes = folder.each_request(folder.size, found.files)
-        for name, size in zip(found.files, sizes, strict=True):
-            if size != found.files[name]:
+        sizes = folder.each_request(folder.size, parsed.files)
+        for name, size in zip(parsed.files, sizes, strict=True):
+            if size != parsed.files[name]:
                 raise DamagedError(
-                    f"{where} is damaged: {name} has {size} bytes, not {found.files[name]}."
+                    f"{where} is damaged: {name} has {size} bytes, not {parsed.files[name]}."
                 )
-        table = found.check_index(folder.read(manifest.INDEX), where)
-        return bundle.Reader(folder, list(found.data_files()), table, where)
+        table = parsed.check_index(folder.read(manifest.INDEX), where)
+        return bundle.Reader(folder, list(parsed.data_files()), table, where)
 
-    return Saved(where, found, open_reader)
+    return Saved(where, parsed, open_reader, is_kept)
 
 
 def _open_flat(store: Store, name: str) -> Saved:
@@ -167,12 +179,12 @@ def _choose_stock(store: Store, prefixes: list[str], step: catalog.Step) -> str:
 def _open_stock(store: Store, prefix: str) -> Saved:
     def open_reader() -> Reader:
         local = tempfile.mkdtemp(prefix="stepkeeper-")
-        weakref.finalize(found, shutil.rmtree, local, ignore_errors=True)
+        weakref.finalize(checkpoint, shutil.rmtree, local, ignore_errors=True)
         for name in store.names():
             if name.startswith((f"{prefix}.index", f"{prefix}.data-")):
                 store.fetch(name, Path(local, "bundle" + name.removeprefix(prefix)))
         return foreign.StockReader(Path(local, "bundle"), where)
 
     where = f"Checkpoint {prefix} in {store}"
-    found = Saved(where, None, open_reader)
-    return found
+    checkpoint = Saved(where, None, open_reader)
+    return checkpoint

@@ -1,23 +1,26 @@
 """Loads a part of a checkpoint on purpose."""
 
+import contextlib
+import itertools
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from checkpointing import catalog, saved, weights
-from checkpointing.errors import CheckpointError, failing, mismatch
+from checkpointing.errors import CheckpointError, MismatchError, failing, mismatch
 from checkpointing.format import dtypes, keys
 from checkpointing.state import restore
 from checkpointing.state.frameworks import adapter
 from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.kinds import is_array
 from checkpointing.state.snapshot import capture
-from checkpointing.stores import Location, Store
+from checkpointing.stores import Location, Store, open_store
 
-_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
 _REMEDY = "Correct `skip` and `rename`; `stepkeeper checkpoints show` lists the saved keys."
 
 
@@ -38,7 +41,7 @@ class WarmStart:
     unused: list[str]
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{len(found)} {name}" for name, found in vars(self).items())
+        counts = ", ".join(f"{len(group)} {name}" for name, group in vars(self).items())
         return "\n".join([counts, *(f"  missing: {key}" for key in self.missing)])
 
 
@@ -59,11 +62,12 @@ def warm_start(
     Args:
         state: A dict like that of a CheckpointManager.
         source: A folder of checkpoints, a run's folder, one checkpoint's folder, the folder or
-            prefix of a stock TensorFlow checkpoint, or a `.keras`, `.weights.h5`, `.safetensors`
-            or `.npz` file.
+            prefix of a stock TensorFlow checkpoint, a `.safetensors` or `.npz` file, or what
+            Keras's `save` or `save_weights` wrote.
         step: A number or "best". By default the newest.
         skip: Key prefixes of `state` to leave alone.
         rename: From a key prefix in the checkpoint to that in `state`. The longest match counts.
+            `{"module.": ""}` strips a prefix.
         ema: Load the moving average that a Keras optimizer kept of each weight that has one.
 
     Example:
@@ -74,16 +78,29 @@ def warm_start(
     """
     live = Inventory(state)
     skip = [keys.resolve(prefix, live.aliases) for prefix in keys.prefixes(skip)]
-    rules = {old.strip("/"): new.strip("/") for old, new in (rename or {}).items()}
+    rules = {old.strip("/."): new.strip("/.") for old, new in (rename or {}).items()}
     with failing(f"Cannot read {source}"):
-        if file := saved.find_file(source, _KERAS_SUFFIXES, step):
+        if file := _find_keras_file(source, step):
             if ema or set(rules) - {""}:
                 raise CheckpointError(
                     f"{source} is loaded by Keras, by the structure of the model, so it takes "
                     "neither ema=True nor other rules than rename={'': 'model'}."
                 )
             return _from_keras_file(state, live, *file, skip, rules.get(""))
-    return _Matching(state, live, saved.find(source, step), skip, rules).load(ema)
+
+    @catalog.despite_pruning
+    def load() -> WarmStart:
+        return _Matching(state, live, saved.find(source, step), skip, rules).load(ema)
+
+    return load()
+
+
+class _Parameter(NamedTuple):
+    """An entry of the `state_dict` of the PyTorch module at the key `module`."""
+
+    module: str
+    name: str
+    value: Any
 
 
 class _Matching:
@@ -104,6 +121,13 @@ class _Matching:
     ) -> None:
         self._live, self._checkpoint, self._skip, self._rules = live, checkpoint, skip, rules
         objects = [key for key in live.objects if key not in live.writers]
+        self._modules = [key for key in objects if hasattr(live.parts[key], "named_buffers")]
+        self._parameters = {
+            keys.join(key, name): _Parameter(key, name, value)
+            for key in self._modules
+            for name, value in live.parts[key].state_dict().items()
+        }
+        objects = [key for key in objects if key not in self._modules]
         self._arrays: dict[str, np.ndarray] = {}
         self._piecewise = {
             key: capture(live, key, self._arrays)
@@ -112,12 +136,14 @@ class _Matching:
         }
         self._live_arrays = {keys.flat(key): key for key in self._arrays}
         self._whole = [key for key in objects if key not in self._piecewise]
-        self._wanted = [*live.variables, *self._live_arrays, *self._whole]
+        self._wanted = [*live.variables, *self._parameters, *self._live_arrays, *self._whole]
         self._tensors = {keys.flat(k): k for k in checkpoint.specs if keys.REPLICA not in k}
 
+        # A file of one model's weights does not know the model's name in this state.
+        self._is_nameless = not checkpoint.is_ours and len(state) == 1
+        self._used_rules: set[str] = set()
         self._defaults: dict[str, str] = {}
-        if not checkpoint.is_ours and len(state) == 1 and not self._tensors.keys() & self._wanted:
-            # A file of one model's weights does not know the model's name in this state.
+        if self._is_nameless and not self._tensors.keys() & self._wanted:
             self._defaults = {key: key.partition("/")[2] for key in self._wanted}
         if not checkpoint.is_ours and live.variables:
             # Stock keys follow TensorFlow's view of the objects, which differs from ours for Keras.
@@ -127,10 +153,10 @@ class _Matching:
     def load(self, ema: bool) -> WarmStart:
         checkpoint, live = self._checkpoint, self._live
         documents = checkpoint.manifest.objects
+        sources = {key: self._source_of(key) for key in self._wanted}
         skipped = [key for key in self._wanted if keys.under_name(key, self._skip)]
-        sources = {
-            k: self._source_of(k) for k in self._wanted if not keys.under_name(k, self._skip)
-        }
+        for key in skipped:
+            del sources[key]
         whole = {k: sources[k] for k in self._whole if sources.get(k) in documents}
         tensors = {
             key: self._tensors[old]
@@ -140,44 +166,107 @@ class _Matching:
         used = {*whole.values(), *map(keys.owner, tensors.values())}
         present = [*filter(keys.is_variable, checkpoint.specs), *documents]
         unused = sorted(set(present) - used)
-        self._check(tensors, [*tensors, *whole], skipped, present, unused)
+        self._check(tensors, [*tensors, *whole], present, unused)
         if ema:
             averaged = weights.averages(checkpoint, tensors.values())
             tensors = {key: averaged.get(old, old) for key, old in tensors.items()}
             unused = sorted(set(unused) - set(averaged.values()) | set(averaged))
 
         needed = {*tensors.values(), *whole.values()}
-        found = checkpoint.read(
+        arrays = checkpoint.read(
             k for k in checkpoint.specs if k in needed or keys.owner(k) in needed
         )
+        ties = self._ties(tensors, arrays)
         # An object's own copy of its arrays stands in for those that are not loaded.
         own = {f"/{key}": array for key, array in self._arrays.items()}
         pieces = {self._live_arrays[k]: old for k, old in tensors.items() if k in self._live_arrays}
-        own |= {f"/{key}": found[old] for key, old in pieces.items()}
+        own |= {f"/{key}": arrays[old] for key, old in pieces.items()}
         states = {key: _moved(self._piecewise[key]) for key in map(keys.owner, pieces)}
         states |= {key: documents[old] for key, old in whole.items()}
         variables = {key: old for key, old in tensors.items() if key in live.variables}
-        restore.put(live, variables, states, found | own)
-        loaded = {key: keys.flat(old) for key, old in (tensors | whole).items()}
-        return WarmStart(loaded, skipped, [key for key in sources if key not in loaded], unused)
+        with contextlib.ExitStack() as undo:
+            for module in self._modules:
+                self._load_module(module, tensors, arrays, undo)
+            restore.put(live, variables, states, arrays | own)
+            undo.pop_all()
+        loaded = {key: keys.flat(old) for key, old in (tensors | ties | whole).items()}
+        return WarmStart(
+            loaded,
+            [key for key in skipped if key not in loaded],
+            [key for key in sources if key not in loaded],
+            unused,
+        )
+
+    def _load_module(
+        self,
+        module: str,
+        tensors: dict[str, str],
+        arrays: dict[str, np.ndarray],
+        undo: contextlib.ExitStack,
+    ) -> None:
+        """Sets only the saved entries, since any other might be tied to one and overwrite it."""
+        before, after = {}, {}
+        for key, (owner, name, value) in self._parameters.items():
+            if owner == module and key in tensors:
+                before[name] = value.to("cpu", copy=True)
+                after[name] = adapter("torch").make(arrays[tensors[key]], {}, before[name], False)
+        undo.callback(self._live.parts[module].load_state_dict, before, strict=False)
+        self._live.parts[module].load_state_dict(after, strict=False)
+
+    def _ties(self, tensors: dict[str, str], arrays: dict[str, np.ndarray]) -> dict[str, str]:
+        """The saved key of each PyTorch weight that is set through another name for its memory."""
+        by_memory: dict[tuple[int, int], dict[str, Any]] = {}
+        for key, (_, _, value) in self._parameters.items():
+            if is_array(value) and value.data_ptr():
+                by_memory.setdefault((value.data_ptr(), value.nbytes), {})[key] = value.stride()
+        ties = {}
+        for strides in by_memory.values():
+            given = [key for key in strides if key in tensors]
+            ties |= {key: tensors[given[0]] for key in strides if given and key not in given}
+            for first, key in itertools.pairwise(given):
+                is_same = arrays[tensors[first]].tobytes() == arrays[tensors[key]].tobytes()
+                if not is_same and strides[first] == strides[key]:  # else one is transposed
+                    problem = f"is tied to {first}, but was saved with other values"
+                    remedy = "Untie the two, or name the one to do without in `skip`."
+                    raise mismatch(self._checkpoint.where, [(key, problem)], remedy)
+        return ties
 
     def _source_of(self, key: str) -> str:
-        """The saved key that the rules send to `key`; empty if they send its namesake elsewhere."""
+        """The saved key that the rules send to `key`; empty if there is none for it to take."""
+        manifest, rules = self._checkpoint.manifest, self._rules
+        part, _, inner = key.partition("/")
+        for old, new in sorted(rules.items(), key=lambda rule: len(rule[1]), reverse=True):
+            # What may precede `old` in the saved key, and the name that `new` may then start.
+            readings = [("", key)]
+            if self._is_nameless:
+                readings.append(("", inner))
+            if not new:
+                readings.append((f"{part}/", inner))
+            for before, name in readings:
+                if not keys.under_name(name, [new]):
+                    continue
+                rest = name.removeprefix(new).lstrip("/.")
+                for candidate in (separator.join(filter(None, (old, rest))) for separator in "/."):
+                    source = keys.resolve(before + candidate, manifest.aliases)
+                    is_saved = source in self._tensors or source in manifest.objects
+                    if is_saved and _rule_for(candidate, rules) == old:
+                        self._used_rules.add(old)
+                        return source
         default = self._defaults.get(key, key)
-        source = _substitute(key, {new: old for old, new in self._rules.items()})
-        source = source or ("" if _substitute(default, self._rules) else default)
-        return keys.resolve(source, self._checkpoint.manifest.aliases)
+        is_taken = keys.under_name(key, filter(None, rules.values()))
+        if is_taken or _rule_for(default, rules) is not None:
+            return ""
+        return keys.resolve(default, manifest.aliases)
 
     def _check(
         self,
         tensors: dict[str, str],
         loaded: list[str],
-        skipped: list[str],
         present: list[str],
         unused: list[str],
     ) -> None:
         live, where = self._live, self._checkpoint.where
-        renamed = [_substitute(key, self._rules) or key for key in unused]
+        renamed = [_renamed(key, self._rules) for key in unused]
         if not loaded and not self._checkpoint.is_ours:
             renamed += live.parts  # its keys need not say which part they are for
         homeless = [key for key in renamed if not keys.under_name(key, self._skip)]
@@ -188,7 +277,7 @@ class _Matching:
         problems += [
             (f"{old} -> {new}", "named in `rename`, but joins no saved key to one of this state")
             for old, new in self._rules.items()
-            if not any(keys.under_name(key, [new]) for key in (*loaded, *skipped))
+            if old not in self._used_rules
         ]
         if not loaded:
             sides = f"it has {_some(present)}; this state has {_some(self._wanted)}"
@@ -200,37 +289,52 @@ class _Matching:
         spec = self._checkpoint.specs[old]
         if key in self._live.variables:
             return adapter("tensorflow").misfit(spec, self._live.variables[key])
-        now = dtypes.spec_of(self._arrays[self._live_arrays[key]])
+        if key in self._live_arrays:
+            now = dtypes.spec_of(self._arrays[self._live_arrays[key]])
+        elif is_array(value := self._parameters[key].value):
+            now = dtypes.Spec(tuple(value.shape), str(value.dtype).removeprefix("torch."))
+        else:
+            return f"saved as {spec}, now a {type(value).__name__}"
         return None if spec == now else f"saved as {spec}, now {now}"
 
 
+def _find_keras_file(source: Location, step: catalog.Step) -> tuple[Store, str | None] | None:
+    """The folder and the name of a Keras file, or a model that Keras has saved unzipped."""
+    store = open_store(source)
+    with contextlib.suppress(NotADirectoryError):
+        names = set(store.names())
+        if "metadata.json" in names and names & {"model.weights.h5", "model.weights.json"}:
+            return store, None
+    return saved.find_file(source, _KERAS_SUFFIXES, step)
+
+
 def _from_keras_file(
-    state: State, live: Inventory, store: Store, name: str, skip: list[str], target: str | None
+    state: State, live: Inventory, store: Store, name: str | None, skip: list[str], part: str | None
 ) -> WarmStart:
-    files, where = adapter("keras_files"), str(store.below(name))
-    model = files.choose_model(state, live, target, where)
-    with tempfile.TemporaryDirectory(prefix="stepkeeper-") as local:
-        store.fetch(name, Path(local, name))
-        found = files.read(Path(local, name), live, model, bool(skip), where)
-    skipped = [key for key in live.variables if keys.under(key, skip)]
-    loaded = {key: key for key in found if not keys.under(key, skip)}
-    problems = _idle(skip, list(live.parts)) + [
-        (key, "missing from the file, or of another shape")
-        for weight in live.parts[model].weights
-        if (key := str(live.key_of(weight))) not in found and not keys.under(key, skip)
-    ]
-    if problems:
+    files, where = adapter("keras_files"), str(store.below(name) if name else store)
+    models = [key for key in ([part] if part else state) if files.is_model(live.parts.get(key))]
+    if len(models) != 1:
+        raise MismatchError(
+            f"{where} holds one Keras model, and it is not clear which part of this state that is.",
+            remedy="Name it with rename={'': 'model'}.",
+        )
+    if problems := _idle(skip, [*live.parts]):
         raise mismatch(where, problems, "Name each layer that differs in `skip`.")
-    restore.put(live, loaded, {}, {key: np.asarray(value) for key, value in found.items()})
-    missing = [key for key in live.variables if key not in loaded and not keys.under(key, skip)]
-    return WarmStart(loaded, skipped, missing, [])
+    with tempfile.TemporaryDirectory(prefix="stepkeeper-") as local:
+        files.unpack(store, name, Path(local), where)
+        loaded = {key: key for key in files.load(Path(local), live, models[0], skip, where)}
+    rest = [
+        k for k in (*live.variables, *live.objects) if k not in loaded and k not in live.writers
+    ]
+    skipped = [key for key in rest if keys.under(key, skip)]
+    return WarmStart(loaded, skipped, [key for key in rest if not keys.under(key, skip)], [])
 
 
-def _idle(skip: list[str], found: list[str]) -> list[tuple[str, str]]:
+def _idle(skip: list[str], names: list[str]) -> list[tuple[str, str]]:
     return [
         (prefix, "named in `skip`, but matches no key")
         for prefix in skip
-        if not any(keys.under_name(key, [prefix]) for key in found)
+        if not any(keys.under_name(key, [prefix]) for key in names)
     ]
 
 
@@ -241,14 +345,16 @@ def _moved(document: Any) -> Any:
     return list(map(_moved, document)) if isinstance(document, list) else document
 
 
-def _substitute(key: str, rules: Mapping[str, str]) -> str | None:
-    """`key` with its longest prefix among `rules` replaced, or None if it has none."""
-    for prefix in sorted(rules, key=len, reverse=True):
-        if keys.under_name(key, [prefix]):
-            rest = key.removeprefix(prefix)
-            return (rules[prefix] + (rest if prefix else f"/{rest}")).lstrip("/.").rstrip("/")
-    return None
+def _rule_for(key: str, rules: Mapping[str, str]) -> str | None:
+    """The longest prefix of a saved key that a rule renames."""
+    return max((old for old in rules if keys.under_name(key, [old])), key=len, default=None)
 
 
-def _some(found: list[str]) -> str:
-    return ", ".join(found[:3]) + ", ..." * (len(found) > 3) or "none"
+def _renamed(key: str, rules: Mapping[str, str]) -> str:
+    if (old := _rule_for(key, rules)) is None:
+        return key
+    return f"{rules[old]}/{key.removeprefix(old).lstrip('/.')}".strip("/")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + ", ..." * (len(names) > 3) or "none"

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from checkpointing import catalog, saved
 from checkpointing.compare import widen
 from checkpointing.errors import CheckpointError, MismatchError, failing
-from checkpointing.format import foreign, keys
+from checkpointing.format import dtypes, foreign, keys
 from checkpointing.keep import Keep
 from checkpointing.saved import Saved
 from checkpointing.saver import Saver
@@ -22,8 +23,9 @@ from checkpointing.stores import Location, open_store
 _AVERAGE = "/model_variables_moving_average/"
 _CONFIG = "config.json"
 # What a checkpoint that records no roles calls its optimizers, metrics and random state.
+# TensorFlow keeps what is no variable, such as an iterator or a lookup table, under .ATTRIBUTES.
 _LOOKS_AUXILIARY = re.compile(
-    r"\.OPTIMIZER_SLOT|(^|/)(optimizer|keras_api|save_counter|seed_generator|rng)(/|$)"
+    r"\.OPTIMIZER_SLOT|\.ATTRIBUTES|(^|/)(optimizer|keras_api|save_counter|seed_generator|rng)(/|$)"
 )
 
 
@@ -55,27 +57,36 @@ def export(
         raise ValueError(
             f"Cannot export to {output}: give a file that ends in .safetensors or .npz."
         )
+    tensors = _read_weights(source, step, None if only is None else keys.prefixes(only), ema)
+    data = foreign.serialize(suffix, tensors)
+    with failing(f"Cannot write {output}"):
+        open_store(parent + slash or ".").publish(file, data)
+    return list(tensors)
+
+
+@catalog.despite_pruning
+def _read_weights(
+    source: Location, step: catalog.Step, only: list[str] | None, ema: bool
+) -> dict[str, np.ndarray]:
+    """The weights to export, by their names in the file."""
     checkpoint = saved.find(source, step)
-    found = weight_keys(checkpoint, objects=only is not None)
+    chosen = weight_keys(checkpoint, objects=only is not None)
     if only is not None:
-        for prefix in (wanted := keys.prefixes(only)):
-            if not _below(found, [prefix], checkpoint):
+        for prefix in only:
+            if not _below(chosen, [prefix], checkpoint):
                 raise CheckpointError(
                     f"{checkpoint.where} has no weights under {prefix!r}. "
                     "`stepkeeper checkpoints show` lists its keys."
                 )
-        found = _below(found, wanted, checkpoint)
-    if not found:
+        chosen = _below(chosen, only, checkpoint)
+    if not chosen:
         raise CheckpointError(
             f"{checkpoint.where} has no weights. Name what to export with only=[...] (--only)."
         )
-    averaged = averages(checkpoint, found) if ema else {}
-    sources = {keys.flat(key): averaged.get(key, key) for key in found}
+    averaged = averages(checkpoint, chosen) if ema else {}
+    sources = {keys.flat(key): averaged.get(key, key) for key in chosen}
     tensors = checkpoint.read(sources.values())
-    data = foreign.serialize(suffix, {name: tensors[key] for name, key in sources.items()})
-    with failing(f"Cannot write {output}"):
-        open_store(parent + slash or ".").publish(file, data)
-    return list(sources)
+    return {name: tensors[key] for name, key in sources.items()}
 
 
 def average(source: Location, output: Location, steps: Sequence[int]) -> None:
@@ -100,16 +111,18 @@ def average(source: Location, output: Location, steps: Sequence[int]) -> None:
         if catalog.find_checkpoints(store).steps():
             raise CheckpointError(f"{store} already holds checkpoints; give a new folder.")
 
-    tensors = newest.read_all()
-    sums = {key: widen(tensors[key]) for key in weight_keys(newest) if _is_inexact(tensors[key])}
-    for step in earlier:
+    specs = {key: spec for key in weight_keys(newest) if _is_inexact(spec := newest.specs[key])}
+    sums: dict[str, Any] = dict.fromkeys(specs, 0)
+    for step in earlier:  # The oldest is read first, since a run would prune it first.
         other = saved.find(source, step)
-        if odd := [key for key in sums if other.specs.get(key) != newest.specs[key]]:
+        if odd := [key for key in specs if other.specs.get(key) != specs[key]]:
             raise MismatchError(f"Steps {step} and {last} of {source} differ in {odd[0]}.", odd)
-        for key, array in other.read(sums).items():
+        for key, array in other.read(specs).items():
             sums[key] += widen(array)
+    tensors = newest.read_all()
     means = {
-        k: np.asarray(x / (len(earlier) + 1)).astype(tensors[k].dtype) for k, x in sums.items()
+        key: np.asarray((total + widen(tensors[key])) / (len(earlier) + 1), tensors[key].dtype)
+        for key, total in sums.items()
     }
     # Further replicas' copies are not averaged, so they must not outlive the first.
     tensors = {k: x for k, x in tensors.items() if k.partition(keys.REPLICA)[0] not in sums} | means
@@ -129,42 +142,42 @@ def weight_keys(checkpoint: Saved, objects: bool = False) -> list[str]:
     manifest = checkpoint.manifest
     auxiliary = {key for key, role in manifest.roles.items() if role != "weights"}
     auxiliary.update(manifest.optimizers)
-    found = []
-    for key in checkpoint.specs:
+    weights = []
+    for key, spec in checkpoint.specs.items():
         owner, segments = keys.owner(key), key.split("/")
         ancestors = ("/".join(segments[:end]) for end in range(1, len(segments) + 1))
         if keys.REPLICA in key or not auxiliary.isdisjoint(ancestors):
             continue
-        if not manifest.roles and _LOOKS_AUXILIARY.search(key):
+        if spec.dtype == "variant" or (not manifest.roles and _LOOKS_AUXILIARY.search(key)):
             continue
         if owner == key or objects or owner in manifest.roles:
-            found.append(key)
-    return found
+            weights.append(key)
+    return weights
 
 
 def averages(checkpoint: Saved, weights: Iterable[str]) -> dict[str, str]:
     """For each of `weights` that an optimizer has kept a moving average of, the key of that."""
-    wanted, found = set(weights), {}
+    wanted, optimizers = set(weights), {}
     for key in checkpoint.specs:
         optimizer, _, weight = key.partition(_AVERAGE)
         if weight in wanted:
-            found[weight] = optimizer
-    if not found:
+            optimizers[weight] = optimizer
+    if not optimizers:
         raise CheckpointError(
             f"{checkpoint.where} holds no moving average of these weights. It has one only if they "
             "were trained by a Keras optimizer with use_ema=True."
         )
     # Until its first update, an optimizer's average is zero and the weight is its own average.
-    counts = checkpoint.read({f"{optimizer}/iterations" for optimizer in found.values()})
-    return {w: f"{o}{_AVERAGE}{w}" for w, o in found.items() if counts[f"{o}/iterations"]}
+    counts = checkpoint.read({f"{optimizer}/iterations" for optimizer in optimizers.values()})
+    return {w: f"{o}{_AVERAGE}{w}" for w, o in optimizers.items() if counts[f"{o}/iterations"]}
 
 
-def _below(found: list[str], prefixes: list[str], checkpoint: Saved) -> list[str]:
+def _below(names: list[str], prefixes: list[str], checkpoint: Saved) -> list[str]:
     roots = keys.reachable(map(keys.flat, prefixes), checkpoint.manifest.aliases)
-    return [key for key in found if keys.under_name(keys.flat(key), roots)]
+    return [key for key in names if keys.under_name(keys.flat(key), roots)]
 
 
-def _is_inexact(array: np.ndarray) -> bool:
+def _is_inexact(spec: dtypes.Spec) -> bool:
     with contextlib.suppress(ValueError):
-        return bool(ml_dtypes.finfo(array.dtype))
+        return bool(ml_dtypes.finfo(dtypes.to_numpy(spec.dtype)))
     return False

@@ -42,7 +42,7 @@ ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|changes|observers|evaluat
         ("summaries/**/*.py", "checkpointing|trainers"),
         ("summaries/encoders/*.py", r"summaries\.(writer|recorder|log|sinks|folders)"),
         ("checkpointing/**/*.py", r"summaries(?!\.(Folder|open_folder|mask_urls)$)|trainers"),
-        ("trainers/[!_]*.py", rf"trainers\.({ABOVE_THE_TRAINER})"),
+        ("trainers/[!_]*.py", rf"trainers\.(?!runs\.diff)({ABOVE_THE_TRAINER})"),  # testing.py
         ("trainers/sources/*.py", rf"trainers\.({ABOVE_ITS_PARTS}|engine|checks)"),
         ("trainers/engine/*.py", rf"summaries|trainers\.({ABOVE_ITS_PARTS}|checks|folder|console)"),
         ("trainers/changes/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|resume|observers)"),

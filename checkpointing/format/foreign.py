@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -17,15 +18,19 @@ from checkpointing.format.bundle import SUFFIX
 
 FLAT_SUFFIXES = (".safetensors", ".npz")
 
-# safetensors' names for the types, where the pattern of F32, I8 and U16 does not give ours.
 _SAFETENSORS_TYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_KINDS = {"F": "float", "I": "int", "U": "uint"}
 
 
 class StockReader:
@@ -53,7 +58,7 @@ class StockReader:
     def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, np.ndarray]:
         import tensorflow as tf
 
-        wanted, found = list(keys), {}
+        wanted, arrays = list(keys), {}
         for key in self.specs if verify_rest else wanted:
             with self._reading(), tf.device("CPU:0"):
                 (tensor,) = tf.raw_ops.RestoreV2(
@@ -62,9 +67,11 @@ class StockReader:
                     shape_and_slices=[""],
                     dtypes=[self.specs[key].dtype],
                 )
+                if tensor.dtype == tf.variant:  # such as an iterator's state, which NumPy lacks
+                    tensor = tf.io.serialize_tensor(tensor)
             if not verify_rest or key in wanted:
-                found[key] = np.asarray(tensor.numpy(), dtypes.to_numpy(self.specs[key].dtype))
-        return found
+                arrays[key] = np.asarray(tensor.numpy(), dtypes.to_numpy(self.specs[key].dtype))
+        return arrays
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -90,7 +97,7 @@ class FlatReader:
     def __init__(self, path: Path, where: str) -> None:
         try:
             self._arrays = _read_npz(path) if path.suffix == ".npz" else _read_safetensors(path)
-        except OSError:
+        except (OSError, CheckpointError):
             raise
         except Exception as error:  # each layer of either format has errors of its own
             raise DamagedError(
@@ -128,7 +135,7 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
     with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
     for key, array in arrays.items():
-        if (names := array.dtype.names) and len(names) == 1 and names[0] in dtypes.NUMBERS:
+        if (names := array.dtype.names) and len(names) == 1 and hasattr(ml_dtypes, names[0]):
             arrays[key] = array.view(dtypes.to_numpy(names[0]))
         elif not array.dtype.isnative:
             arrays[key] = array.astype(array.dtype.newbyteorder("="))
@@ -138,8 +145,13 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     # The library's NumPy side lacks the 8-bit floats.
     arrays = {}
-    for key, found in safetensors.deserialize(path.read_bytes()):
-        code = found["dtype"]
-        dtype = _SAFETENSORS_TYPES.get(code) or _KINDS[code[0]] + code[1:]
-        arrays[key] = np.frombuffer(found["data"], dtype).reshape(found["shape"])
+    for key, tensor in safetensors.deserialize(path.read_bytes()):
+        code = tensor["dtype"]
+        if code not in _SAFETENSORS_TYPES:
+            raise CheckpointError(
+                f"{key} has the type {code}, which Stepkeeper cannot read.",
+                "Save it in a type of 8 bits or more.",
+            )
+        dtype = _SAFETENSORS_TYPES[code]
+        arrays[key] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
     return dict(sorted(arrays.items()))

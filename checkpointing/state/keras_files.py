@@ -1,57 +1,208 @@
-"""Reads `.keras` and `.h5` files with Keras's own loader, without letting it change a weight."""
+"""Loads a model that Keras has saved into a live one: all of it, or nothing.
 
+Keras's own loader finds the weights, in a scope where it cannot change them. It passes over what
+a layer keeps outside its weights, such as a vocabulary, so that is read here.
+"""
+
+import contextlib
+import functools
+import json
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
+import tensorflow as tf
 
-from checkpointing.errors import DamagedError, MismatchError, mismatch
+from checkpointing import private
+from checkpointing.errors import DamagedError, mismatch
+from checkpointing.format import keys
+from checkpointing.state import lookups, restore
 from checkpointing.state.inventory import Inventory
+from checkpointing.stores import Store
 
+# The names in a `.keras` file. Whatever Keras has saved is first laid out under these.
+_WEIGHTS, _SHARDS, _CONFIG = "model.weights.h5", "model.weights.json", "config.json"
+_KERAS_2 = "model.h5"
+_DELEGATES = keras.layers.TextVectorization  # It has the lookup layer inside it load its assets.
 _REMEDY = (
     "Keras loads a file by the structure of the model, so build the model that was saved, or name "
     "each layer that differs in `skip`, by a key such as model/layers/2."
 )
 
 
-def choose_model(state: Mapping[str, Any], live: Inventory, name: str | None, where: str) -> str:
-    """The key of the model to load into: the one with this name, or else the only one."""
-    names = [name] if name else list(state)
-    models = [key for key in names if isinstance(live.parts.get(key), keras.Layer)]
-    if len(models) != 1:
-        raise MismatchError(
-            f"{where} holds one Keras model, and it is not clear which part of this state that is. "
-            "Name it with rename={'': 'model'}."
-        )
-    if not live.parts[models[0]].built:
-        remedy = "Call its build(input_shape), or call it on one batch, before loading."
-        raise mismatch(where, [(models[0], "not built yet")], remedy)
-    return models[0]
+def is_model(part: object) -> bool:
+    return isinstance(part, keras.Layer)
 
 
-def read(path: Path, live: Inventory, key: str, lenient: bool, where: str) -> dict[str, np.ndarray]:
-    """The values that the file has for the weights of the model at `key`, by their keys.
-
-    Args:
-        lenient: Leave out the layers that do not fit, rather than raise.
-    """
-    model = live.parts[key]
+def unpack(store: Store, name: str | None, folder: Path, where: str) -> None:
+    """Lays out the file `name` in an empty local folder. With None, `store` is a saved model."""
+    for entry in {_WEIGHTS, _CONFIG, "assets"}.intersection(() if name else store.names()):
+        _fetch_tree(store, entry, folder / entry)
+    if (folder / _WEIGHTS).exists():
+        return
+    file = folder / "file"
+    store.fetch(name := name or _SHARDS, file)
     try:
-        with warnings.catch_warnings(), keras.StatelessScope() as scope:
-            warnings.simplefilter("ignore")  # of an optimizer's variables, and of skipped layers
-            keras.saving.load_weights(model, str(path), skip_mismatch=lenient)
-    except (OSError, zipfile.BadZipFile) as error:
+        if name.endswith(".json"):
+            index = json.loads(file.rename(folder / name).read_bytes())
+            for shards in index["weight_map"].values():
+                for shard in [shards] if isinstance(shards, str) else shards:
+                    if not (target := folder / Path(shard).name).exists():
+                        store.fetch(target.name, target)
+        elif h5py.is_hdf5(file):  # Keras 2 wrote its own layout under any suffix, also .keras.
+            with h5py.File(file) as contents:
+                is_old = "layer_names" in contents.attrs or "model_weights" in contents
+            file.rename(folder / (_KERAS_2 if is_old else _WEIGHTS))
+        else:
+            with zipfile.ZipFile(file.resolve()) as archive:
+                unpacked = sum(member.file_size for member in archive.infolist())
+                if unpacked > max(100 * file.stat().st_size, 64 << 20):
+                    raise ValueError(f"it would unpack to {unpacked:,} bytes")
+                file.unlink()  # A member of that name must not be written through the link.
+                archive.extractall(folder)
+    except (OSError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
         raise DamagedError(f"{where} is damaged, or is no Keras file: {error}") from error
-    except (ValueError, KeyError) as error:
-        cause = " ".join(str(error).partition("Target variable:")[0].split())  # values follow
-        raise mismatch(where, [(key, cause[:600])], _REMEDY) from error
-    finally:
-        for layer in live.parts.values():  # these have made copies of the values in the file
-            if isinstance(layer, keras.layers.Normalization) and layer.built:
-                layer.finalize_state()
+
+
+def load(folder: Path, live: Inventory, key: str, skip: list[str], where: str) -> list[str]:
+    """Loads what `unpack` laid out into the model at `key`. Returns the keys that were set."""
+    model = live.parts[key]
+    if not model.built:
+        remedy = "Call its build(input_shape), or call it on one batch, before loading."
+        raise mismatch(where, [(key, "not built yet")], remedy)
+    layers = {k: part for k, part in live.parts.items() if isinstance(part, keras.Layer)}
+    wanted = {k: layer for k, layer in layers.items() if not keys.under(k, skip)}
+    with contextlib.ExitStack() as undo:
+        # The scope shields neither attributes nor the plain variable of a TF-IDF layer.
+        for layer in layers.values():
+            undo.callback(vars(layer).update, dict(vars(layer)))
+            if isinstance(idf := vars(layer).get("idf_weights"), tf.Variable):
+                undo.callback(idf.assign, idf.numpy())
+        try:
+            values = _read_weights(folder, live, model, skip)
+            tables = list(_load_assets(folder, live, model, wanted))
+        except OSError as error:
+            raise DamagedError(f"{where} is damaged, or is no Keras file: {error}") from error
+        except (ValueError, KeyError, RuntimeError) as error:
+            cause = " ".join(str(error).partition("Target variable:")[0].split())  # values follow
+            raise mismatch(where, [(key, cause[:600])], _REMEDY) from error
+        needed = [k for w in model.weights if not keys.under(k := str(live.key_of(w)), skip)]
+        if absent := [
+            (k, "not in the file, or of another shape") for k in needed if k not in values
+        ]:
+            raise mismatch(where, absent, _REMEDY)
+        restore.put(live, {k: k for k in needed}, {}, values)
+        undo.pop_all()
+    idf_keys = [f"{k}/idf_weights" for k in wanted if keys.under(k, [key])]
+    return [*needed, *tables, *filter(live.variables.__contains__, idf_keys)]
+
+
+def _read_weights(
+    folder: Path, live: Inventory, model: keras.Layer, skip: list[str]
+) -> dict[str, np.ndarray]:
+    """The values that the file has for the model's weights, by their keys."""
+    path, options = folder / _KERAS_2, {}
+    if not path.exists():
+        path = next(folder.glob("*.weights.json"), folder / _WEIGHTS)
+        # To look into an optimizer Keras makes a variable, which the scope forbids.
+        options["objects_to_skip"] = [
+            part
+            for key, part in live.parts.items()
+            if isinstance(part, keras.Optimizer) or keys.under(key, skip)
+        ]
+    with warnings.catch_warnings(action="ignore"), keras.StatelessScope() as scope:
+        keras.saving.load_weights(model, str(path), skip_mismatch=bool(skip), **options)
+    for part in live.parts.values():  # These have made copies of values that may be skipped.
+        if isinstance(part, keras.layers.Normalization) and part.built:
+            part.finalize_state()
     values = {live.key_of(weight): scope.get_current_value(weight) for weight in model.weights}
-    return {name: value.numpy() for name, value in values.items() if name and value is not None}
+    return {key: np.asarray(value) for key, value in values.items() if key and value is not None}
+
+
+def _load_assets(
+    folder: Path, live: Inventory, model: keras.Layer, layers: dict[str, keras.Layer]
+) -> Iterator[str]:
+    """Gives `layers` what the file has for them beside weights, and yields the keys of tables."""
+    if not (folder / _CONFIG).exists():
+        return
+    paths, configs = _paths_in_file(model, live), _configs_by_name(folder)
+    for key, layer in layers.items():
+        if (path := paths.get(id(layer))) is None:
+            continue
+        assets, tables = folder / "assets" / path, lookups.tables(layer)
+        if not tables and assets.is_dir() and hasattr(layer, "load_assets"):
+            layer.load_assets(str(assets))
+        for name in tables:
+            if (text := assets / f"{name}.txt").exists():
+                entries = text.read_bytes().decode().split("\n")
+            else:  # Keras keeps bins, and a vocabulary that was an argument, in the layer's config.
+                candidates = configs.get(_name_in_file(folder, path), [])
+                entries = candidates[0].get(name) if len(candidates) == 1 else None
+                entries = keras.saving.deserialize_keras_object(entries)
+            if entries is not None and not isinstance(entries, str):  # A string is a path.
+                _set_table(layer, live.objects[f"{key}/{name}"], entries)
+                yield f"{key}/{name}"
+
+
+def _set_table(layer: keras.Layer, table: Any, entries: Any) -> None:
+    """Gives a layer its bins or tokens. As in a restore, it refuses them if it has others."""
+    had_entries = bool(table.state_dict())
+    if isinstance(layer, keras.layers.Discretization):
+        layer.bin_boundaries = list(entries)
+    else:
+        idf = {name: value for name, value in vars(layer).items() if name.startswith("idf_weights")}
+        tokens = list(map(str if layer.vocabulary_dtype == "string" else int, entries))
+        layer.set_vocabulary(
+            tokens, np.ones(len(tokens)) if layer.output_mode == "tf_idf" else None
+        )
+        vars(layer).update(idf)  # These were loaded with the weights.
+    if had_entries:
+        table.load_state_dict(table.state_dict())
+
+
+def _paths_in_file(model: keras.Layer, live: Inventory) -> dict[int, str]:
+    """The path that Keras gives each layer in a file, by the layer's id."""
+    paths: dict[int, str] = {}
+    with contextlib.ExitStack() as patches:
+        for part in live.parts.values():
+            if isinstance(part, keras.Layer) and not isinstance(part, _DELEGATES):
+                vars(part)["load_assets"] = functools.partial(paths.setdefault, id(part))
+                patches.callback(vars(part).pop, "load_assets")
+        private.call_load_assets_with_paths(model)
+    return paths
+
+
+def _configs_by_name(folder: Path) -> dict[str | None, list[dict[str, Any]]]:
+    """The configs of the saved layers. Only within one model are their names unique."""
+    configs: dict[str | None, list[dict[str, Any]]] = {}
+
+    def note(node: dict[str, Any]) -> dict[str, Any]:
+        if "class_name" in node and isinstance(config := node.get("config"), dict):
+            namesakes = configs.setdefault(str(config.get("name")), [])
+            namesakes += [config] if config not in namesakes else []
+        return node
+
+    json.loads((folder / _CONFIG).read_bytes(), object_hook=note)
+    return configs
+
+
+def _name_in_file(folder: Path, path: str) -> str | None:
+    """The name that the layer at `path` was saved with. Early versions of Keras 3 omit it."""
+    if not (folder / _WEIGHTS).exists():
+        return None
+    with h5py.File(folder / _WEIGHTS) as file:
+        return file[f"{path}/vars"].attrs.get("name") if f"{path}/vars" in file else None
+
+
+def _fetch_tree(store: Store, name: str, target: Path) -> None:
+    if store.is_local or not (entries := store.below(name).names()):
+        store.fetch(name, target)
+        return
+    target.mkdir()
+    for entry in entries:
+        _fetch_tree(store.below(name), entry, target / entry)

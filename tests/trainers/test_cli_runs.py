@@ -1,5 +1,6 @@
 import math
 import re
+import warnings
 import subprocess
 import sys
 
@@ -116,7 +117,7 @@ def test_the_folder_of_all_runs_in_place_of_one_names_those_in_it(root, capsys):
     assert capsys.readouterr().err.endswith(f"The runs in it are {root / 'a'}.\n")
 
 
-def test_diff_points_to_a_command_that_shows_the_hidden_points(tmp_path, capsys):
+def test_diff_has_the_flag_that_its_warning_names_for_the_hidden_points(tmp_path, capsys):
     tf = pytest.importorskip("tensorflow")
     for attempt, steps in enumerate((5, 2)):
         writer = tf.summary.create_file_writer(str(tmp_path), filename_suffix=str(attempt))
@@ -124,5 +125,8 @@ def test_diff_points_to_a_command_that_shows_the_hidden_points(tmp_path, capsys)
             for step in range(steps):
                 tf.summary.scalar("loss", 1.0, step=step)
         writer.close()
-    main(["diff", str(tmp_path), str(tmp_path)])
-    assert re.search(r"^Warning: 5 points .* `stepkeeper export --raw`", capsys.readouterr().err)
+    command = ["diff", str(tmp_path), str(tmp_path)]
+    with pytest.warns(UserWarning, match="5 points .*--raw"):
+        main(command)
+    with warnings.catch_warnings(action="error"):
+        assert main([*command, "--raw"]) == 0

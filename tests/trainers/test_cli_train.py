@@ -20,7 +20,6 @@ from tests.support.jobs import ROOT, STEPKEEPER, started, wait_until
 from tests.support.toy import files, shuffled, toy
 from trainers import TrainingError, cli, console, models, set_seed
 from trainers.cli import launch
-from trainers.cli.advice import for_command
 from trainers.datasets import download, idx
 
 
@@ -211,12 +210,6 @@ def test_a_run_from_before_a_setting_existed_resumes_with_its_default(capsys):
 def test_the_version_is_the_projects(capsys):
     assert run("--version") == 0
     assert re.match(r"stepkeeper \d+\.\d+\S*\ntensorflow", capsys.readouterr().out)
-
-
-def test_advice_for_python_is_left_out():
-    message = "Locked. Wait. In Python, pass read_only=True.\nOr use reopen=True (--reopen)."
-    assert for_command(RuntimeError(message)) == "Locked. Wait.\nOr use --reopen."
-    assert for_command(OSError(20, "Not a directory", "a/b")).startswith("a/b: Not a directory")
 
 
 def test_an_evaluator_task_is_told_to_follow_and_does_not_train(monkeypatch, capsys, tmp_path):

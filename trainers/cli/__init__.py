@@ -13,8 +13,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from trainers.cli.advice import for_command
 from trainers.cli.flags import pick
+from trainers.cli.terminal import filtered, harmless
 
 COMMANDS = {
     "train": "Train a bundled model, or resume its run",
@@ -34,10 +34,14 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
-    args = list(sys.argv[1:] if argv is None else argv)
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {for_command(message)}\n"
+    warnings.formatwarning = lambda message, *_, **__: harmless(f"Warning: {message}\n")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
         sys.stdout.reconfigure(errors="backslashreplace")
+    with filtered():
+        return _run(list(sys.argv[1:] if argv is None else argv))
+
+
+def _run(args: list[str]) -> int:
     try:
         if args[:1] == ["--version"]:
             return _print_versions()
@@ -48,7 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         if os.environ.get("STEPKEEPER_DEBUG"):
             raise
-        print(f"stepkeeper: {for_command(error)}", file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.strerror and error.filename:
+            message = f"{error.filename}: {error.strerror}; check the path."
+        print(f"stepkeeper: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         # Dying of the signal, unlike exiting with its status, also ends a shell's loop.
@@ -62,6 +69,6 @@ def _print_versions() -> int:
     """Ours, and those of the libraries on which the last bits of a run depend."""
     print(f"stepkeeper {importlib.metadata.version('stepkeeper')}")
     for name in ("tensorflow", "tensorflow-cpu", "keras", "numpy"):
-        for found in list(importlib.metadata.distributions(name=name))[:1]:
-            print(name, found.version)
+        for installed in list(importlib.metadata.distributions(name=name))[:1]:
+            print(name, installed.version)
     return 0

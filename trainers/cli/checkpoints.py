@@ -12,7 +12,8 @@ from rich.filesize import decimal as size
 
 import checkpointing
 from checkpointing import Checkpoint, CheckpointError, DamagedError, list_checkpoints
-from trainers.cli.advice import for_command
+from checkpointing.internal import PrunedError, despite_pruning
+from trainers.cli.experiments import printable
 from trainers.cli.flags import parse, pick
 from trainers.cli.setup import import_tensorflow
 
@@ -27,8 +28,8 @@ def list_(path: PathArg, /) -> int:
     Args:
         path: A run's folder or a folder of checkpoints, as a path or URL.
     """
-    found = list_checkpoints(path)
-    ours = [each for each in found if each.step is not None]
+    listed = list_checkpoints(path)
+    ours = [each for each in listed if each.step is not None]
     names = sorted({name for each in ours for name in each.metrics})
     rows = [["step", "saved", "size", *names, ""]] if ours else []
     for each in ours:
@@ -40,12 +41,13 @@ def list_(path: PathArg, /) -> int:
         else:
             rows.append([str(each.step), "", "", *[""] * len(names), each.status])
     _print_table(rows)
-    for each in found[len(ours) :]:
+    for each in listed[len(ours) :]:
         label = "stock checkpoint" if each.status == "stock" else each.status
         print(f"{label}: {each.location.rpartition('/')[2]}")
     return 0
 
 
+@despite_pruning
 def show(path: PathArg, /, step: StepArg = None) -> int:
     """Show the keys, shapes and types in one checkpoint. It may be a stock one.
 
@@ -59,7 +61,7 @@ def show(path: PathArg, /, step: StepArg = None) -> int:
     total = size(sum(spec.nbytes for spec in specs.values()))
     print(f"{checkpoint}: {len(specs):,} tensors, {count:,} values, {total}")
     for name, value in checkpoint.metrics.items():
-        print(f"{name} = {value:.6g}")
+        print(f"{printable(name)} = {value:.6g}")
     print()
     rows = [[key, spec.dtype, str(spec.shape)] for key, spec in specs.items()]
     for key, document in checkpoint.documents.items():
@@ -68,6 +70,7 @@ def show(path: PathArg, /, step: StepArg = None) -> int:
     return 0
 
 
+@despite_pruning
 def verify(path: PathArg, /, step: StepArg = None) -> int:
     """Check every byte against its checksum. The status is 1 if any checkpoint is damaged.
 
@@ -75,20 +78,23 @@ def verify(path: PathArg, /, step: StepArg = None) -> int:
         path: A run's folder, a folder of checkpoints, or one checkpoint.
         step: Which checkpoint; by default all.
     """
-    status = 0
-    for location, chosen in _each(path) if step is None else [(path, step)]:
+    statuses = []
+    for location, chosen in (wanted := _each(path) if step is None else [(path, step)]):
         try:
             checkpoint = _open(location, chosen)
             checkpoint.verify()
             print(f"{checkpoint} is sound.")
+            statuses.append(0)
         except DamagedError as error:
-            was_pruned = not step and chosen and chosen not in _steps(path)
-            if not was_pruned:
-                print(for_command(error))
-                status = 1
-    return status
+            print(error)
+            statuses.append(1)
+        except PrunedError:
+            if not statuses and chosen == wanted[-1][1]:  # Nothing at all was left to verify.
+                raise
+    return max(statuses)
 
 
+@despite_pruning
 def diff(
     first: PathArg,
     second: Annotated[str | None, tyro.conf.arg(metavar="OTHER")] = None,
@@ -104,12 +110,13 @@ def diff(
     """
     chosen: Sequence[Step | None] = steps or ([None, None] if second else _last(first, 2))
     sides = _open(first, chosen[0]), _open(second or first, chosen[1])
-    print(f"first:  {sides[0]}\nsecond: {sides[1]}\n")
     rows = list(sides[0].differences(sides[1]).items())
+    print(f"first:  {sides[0]}\nsecond: {sides[1]}\n")
     _print_table(rows or [["They are identical."]])
     return 1 if rows else 0
 
 
+@despite_pruning
 def average(
     path: PathArg, /, output: PathArg, steps: tuple[int, ...] = (), last: int | None = None
 ) -> int:
@@ -129,6 +136,7 @@ def average(
     return 0
 
 
+@despite_pruning
 def export(
     path: PathArg,
     /,
@@ -147,7 +155,8 @@ def export(
         ema: Write the optimizer's moving average of each weight.
     """
     checkpoint = _open(path, step)
-    names = checkpointing.export(path, output, step or checkpoint.step, only=only or None, ema=ema)
+    chosen = step if checkpoint.step is None else checkpoint.step
+    names = checkpointing.export(path, output, chosen, only=only or None, ema=ema)
     print(f"{checkpoint}: wrote {len(names):,} tensors to {output}.")
     return 0
 
@@ -162,20 +171,16 @@ def _open(path: str, step: Step | None) -> Checkpoint:
 def _each(path: str) -> list[tuple[str, int | None]]:
     """The arguments of `Checkpoint.open` for each checkpoint at `path`."""
     try:
-        found = list_checkpoints(path)
+        listed = list_checkpoints(path)
     except CheckpointError:
         return [(path, None)]  # a file or a stock prefix; or else opening it says what is wrong
-    ours = [(path, each.step) for each in found if each.step is not None]
-    stock = [(each.location, each.step) for each in found if each.status == "stock"]
+    ours = [(path, each.step) for each in listed if each.step is not None]
+    stock = [(each.location, each.step) for each in listed if each.status == "stock"]
     return [*ours] or [*stock] or [(path, None)]
 
 
-def _steps(path: str) -> list[int]:
-    return [each.step for each in list_checkpoints(path) if each.step is not None]
-
-
 def _last(path: str, count: int | None) -> list[int]:
-    steps = _steps(path)
+    steps = [each.step for each in list_checkpoints(path) if each.step is not None]
     if len(steps) < (count or 1):
         raise CheckpointError(f"This needs {count or 1} checkpoints, and {path} has {len(steps)}.")
     return steps[-count:] if count else steps
@@ -183,9 +188,9 @@ def _last(path: str, count: int | None) -> list[int]:
 
 def _print_table(rows: Iterable[Sequence[str]]) -> None:
     """Plain columns, so that no key is wrapped or cut and `grep` finds them all."""
-    rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 

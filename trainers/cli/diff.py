@@ -2,15 +2,12 @@
 
 import collections
 import itertools
-import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
 import tyro
 
-from trainers.cli.advice import for_command
 from trainers.cli.experiments import Run, printable
 from trainers.cli.flags import parse
 from trainers.runs.diff import diff
@@ -28,16 +25,13 @@ class Flags:
     """That of the run to compare it with."""
     all: bool = False
     """List every difference, not only the first 20 of each sort."""
+    raw: bool = False
+    """Compare the points that restarts abandoned too."""
 
 
 def main(args: list[str]) -> int:
     flags = parse(Flags, args, "diff")
-    with warnings.catch_warnings(record=True) as caught:
-        found = diff(flags.run, flags.other)
-    for warning in caught:  # This command has no --raw to point to.
-        advice = "To see them, use `stepkeeper export --raw`"
-        text = for_command(warning.message).replace("To keep them, use --raw", advice)
-        print(f"Warning: {text}", file=sys.stderr)
+    report = diff(flags.run, flags.other, raw=flags.raw)
 
     def section(title: str, lines: Mapping[str, str], otherwise: str = "") -> None:
         if lines or otherwise:
@@ -48,20 +42,20 @@ def main(args: list[str]) -> int:
         if more := len(lines) - len(shown):
             print(f"  and {more} more, which --all lists")
 
-    section("Settings that differ", found.settings, "The settings are the same.")
-    section("Versions that differ", found.versions)
-    agree = " at the steps that both have" if found.unpaired else ""
-    section(f"The curves part at step {found.parting}", found.curves, f"The curves agree{agree}.")
-    unpaired = found.unpaired if flags.all else _grouped(found.unpaired)
+    section("Settings that differ", report.settings, "The settings are the same.")
+    section("Versions that differ", report.versions)
+    agree = " at the steps that both have" if report.unpaired else ""
+    section(f"The curves part at step {report.parting}", report.curves, f"The curves agree{agree}.")
+    unpaired = report.unpaired if flags.all else _grouped(report.unpaired)
     section("Points that only one run has", unpaired)
-    if (step := found.checkpoint) is None:
+    if (step := report.checkpoint) is None:
         print("The runs have kept no checkpoint of the same step.")
     else:
         same = f"Checkpoint {step}, the last that both have, is the same."
-        if found.parting is not None and step >= found.parting:
+        if report.parting is not None and step >= report.parting:
             same = f"Checkpoint {step} is the same."
-        section(f"Variables that differ in checkpoint {step}", found.variables, same)
-    return int(bool(found))
+        section(f"Variables that differ in checkpoint {step}", report.variables, same)
+    return int(bool(report))
 
 
 def _grouped(phrases: Mapping[str, str]) -> dict[str, str]:

@@ -41,7 +41,8 @@ def evaluate(
         raise ValueError("--follow takes every checkpoint; leave --step out.")
     configs.read(RunFolder(run))  # A wrong folder is refused before the slow import.
     start_tensorflow(device)
-    from checkpointing import Checkpoint, CheckpointError, watch
+    from checkpointing import Checkpoint, watch
+    from checkpointing.internal import PrunedError
     from trainers.models.trained import Trained
 
     trained = Trained(run, step)
@@ -66,9 +67,7 @@ def evaluate(
         for step in watch(run, after=_last(folder), timeout=timeout):
             try:
                 writer.scalars(results_at(step), step=step)
-            except CheckpointError as error:
-                if step in manager.steps:
-                    raise
+            except PrunedError as error:
                 print(f"Passing over step {step}: {error}", file=sys.stderr)
 
 

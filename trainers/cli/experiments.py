@@ -72,7 +72,7 @@ def label(part: str, tag: str) -> str:
 
 def printable(text: str) -> str:
     """Keeps a name from sending control codes to the terminal."""
-    return text if text.isprintable() else repr(text)
+    return summaries.mask_urls(text if text.isprintable() else repr(text))
 
 
 def scalar_tags(run: summaries.Run) -> list[str]:

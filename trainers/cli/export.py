@@ -16,6 +16,7 @@ import numpy as np
 import summaries
 from trainers.cli import experiments
 from trainers.cli.flags import parse
+from trainers.cli.terminal import harmless
 
 Curve = tuple[str, str, summaries.Series[np.ndarray]]
 
@@ -49,7 +50,10 @@ def main(args: list[str]) -> None:
     encode = formats[flags.format or _format_of(flags.output or "")]
     if encode is _parquet and not flags.output and sys.stdout.isatty():
         raise ValueError("Parquet is not for a terminal; name a file with --output.")
-    parts = encode(_curves(flags))
+    curves = _curves(flags)
+    if encode is _csv and not flags.output:  # The rows are too many to go through the filter.
+        curves = [(harmless(run), harmless(tag), series) for run, tag, series in curves]
+    parts = encode(curves)
     if flags.output:
         experiments.save(flags.output, parts)
         return

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import tyro
 from tyro import _errors  # Its only hook for errors, which is why its version is pinned.
 
+from trainers.cli.terminal import filtered, harmless
+
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
 
 
@@ -18,9 +20,10 @@ class _Mistake(Exception):
 
 def parse(target: Any, args: list[str], command: str, description: str | None = None) -> Any:
     """Makes the dataclass, or calls the function, from `args`. Bad flags raise a one-line error."""
-    prog = f"stepkeeper {command}"
+    prog = harmless(f"stepkeeper {command}")
+    wants_help = "--" not in args and not {"-h", "--help"}.isdisjoint(args)
     try:
-        with _errors.on_parse_error(_complain):
+        with _errors.on_parse_error(_complain), filtered(not wants_help):  # which has colours
             return tyro.cli(target, args=args, prog=prog, description=description, config=_STYLE)
     except _Mistake as mistake:
         raise ValueError(f"{str(mistake).rstrip('.')}. See `{prog} --help`.") from None

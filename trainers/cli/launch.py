@@ -25,19 +25,19 @@ def main() -> int:
 def clashes() -> Iterator[str]:
     """A message for each package whose name something else has taken."""
     roots = [Path(entry).resolve() for entry in sys.path]
-    home = next((root for root in roots if (root / "trainers/cli/advice.py").is_file()), None)
+    home = next((root for root in roots if (root / "trainers/cli/terminal.py").is_file()), None)
     for name in PACKAGES if home else ():
         spec = importlib.util.find_spec(name)
-        found = Path(spec.origin).resolve() if spec and spec.origin else None
+        origin = Path(spec.origin).resolve() if spec and spec.origin else None
         other = next(iter(importlib.metadata.distributions(name=name)), None)
-        if other and found and found.is_relative_to(Path(str(other.locate_file(""))).resolve()):
+        if other and origin and origin.is_relative_to(Path(str(other.locate_file(""))).resolve()):
             yield (
                 f"The installed project {name} {other.version} has taken the place of Stepkeeper's "
                 f"package `{name}`. Run `pip uninstall {name}` and install Stepkeeper again, or "
                 "give each its own environment."
             )
-        elif found and found.parents[1] != home:
+        elif origin and origin.parents[1] != home:
             yield (
-                f"{found.parent if found.name == '__init__.py' else found} hides Stepkeeper's "
+                f"{origin.parent if origin.name == '__init__.py' else origin} hides Stepkeeper's "
                 f"package `{name}`. Rename it, or take its folder off PYTHONPATH."
             )

@@ -29,5 +29,5 @@ def main(args: list[str]) -> None:
     counts = summaries.thin_runs(flags.root, flags.output, flags.points, raw=flags.raw)
     if not counts:
         raise experiments.no_events(flags.root)
-    for name, (found, kept) in counts.items():
-        print(f"{experiments.printable(name)}: kept {kept:,} of {found:,} points")
+    for name, (total, kept) in counts.items():
+        print(f"{experiments.printable(name)}: kept {kept:,} of {total:,} points")

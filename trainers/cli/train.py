@@ -18,6 +18,7 @@ from trainers.cli.setup import (
     make_strategy,
     start_tensorflow,
 )
+from trainers.cli.terminal import filtered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +101,8 @@ def main(args: list[str]) -> None:
     for side, results in (("train", report.train), ("eval", report.eval or {})):
         for key, value in results.items():
             print(f"{side}/{key}\t{value:.6g}")
+    if hasattr(model, "check") and report.step >= model.TARGET["steps"]:
+        model.check(trainer, report)
 
 
 def _given(options: Options, *names: str) -> dict[str, int]:
@@ -126,7 +129,8 @@ def _with_data(config: Any, model: ModuleType, name: str, download: bool) -> Any
             raise ValueError(f"{name} has no data to download; leave --download out.")
         for key, data_set in downloads.items():
             wanted = str(paths.get(key, data_set))
-            paths[key] = fetch(wanted) if wanted in REGISTRY else paths[key]
+            with filtered(False):  # for the progress bar
+                paths[key] = fetch(wanted) if wanted in REGISTRY else paths[key]
     return dataclasses.replace(
         config, **{key: path.expanduser().resolve() for key, path in paths.items()}
     )

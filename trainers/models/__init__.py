@@ -7,6 +7,7 @@ A model's module has:
         held-out split also takes `test=True`, to evaluate on that instead.
     forward(state, batch): The forward pass alone, for `stepkeeper benchmark`.
     predict(run, inputs, /, *, ...): Prints what a `Trained` run makes of the inputs.
+    check(trainer, report): Optional. Raises if a run is not good enough after `TARGET` steps.
     DOWNLOADS: Optional. For each `Config` field that `--download` fills, the data set's name.
     DISTRIBUTED: Optional. True if it can run under a `tf.distribute` strategy.
     FIXED: Optional. The settings that the first state was made from, which a run cannot change.

@@ -31,9 +31,6 @@ class Metadata(dict[str, Any]):
         self.update(state)
 
 
-Facts = Metadata  # The name that copies of the models import.
-
-
 def _same(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, np.ndarray) and ours.dtype.kind == "f" and ours.shape == np.shape(theirs):
         # Another processor may round a mean differently.

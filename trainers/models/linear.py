@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers import Arrays, Evaluator, Report, Trainer, replica_loss
+from trainers import Arrays, Evaluator, Report, Trainer, TrainingError
 from trainers.datasets import table
 from trainers.models.common import Metadata, announce, require_positive
 from trainers.models.trained import Trained
@@ -64,6 +64,22 @@ def coefficients(model: keras.Model, metadata: Metadata) -> tuple[np.ndarray, fl
     return weights, float(bias[0] * scale[-1] + mean[-1] - weights @ mean[:-1])
 
 
+def whitening(features: np.ndarray, config: Config) -> np.ndarray:
+    """Returns a `basis` [columns, rank] that makes `features @ basis` uncorrelated columns.
+
+    Plain descent crawls along the small differences between correlated columns. A gradient that is
+    multiplied by `basis @ basis.T` moves equally fast in every direction.
+    """
+    _, spread, directions = np.linalg.svd(features / len(features) ** 0.5, full_matrices=False)
+    is_real = spread > 1e-6  # Below that, float32 holds little but rounding.
+    basis = directions[is_real].T / spread[is_real]
+    # A step would overshoot on a row that lies far out, so the directions of such rows are damped.
+    rows = features @ basis
+    reach = np.square(rows).sum(axis=1) * config.learning_rate / config.batch_size
+    damping = (rows.T * np.maximum(reach, 1)) @ rows / len(rows)
+    return basis @ np.linalg.inv(np.linalg.cholesky(damping)).T
+
+
 def build(config: Config, /, **options: Any) -> Trainer:
     if config.data is not None:
         header = ANSWERS[config.header]
@@ -77,31 +93,45 @@ def build(config: Config, /, **options: Any) -> Trainer:
     if not features:
         raise ValueError(f"{data.source} has only the target; give it a column to predict from.")
     announce(f"{data.source}; the target is column {data.columns[target]}")
-    # One rate suits every table once its columns are standardized.
     values = data.values[:, [*features, target]]
     mean, scale = values.mean(axis=0), np.where(np.ptp(values, axis=0), values.std(axis=0), 1)
-    values = ((values - mean) / scale).astype(np.float32)
+    values = (values - mean) / scale
+    x, y = values[:, :-1], values[:, -1]
+    basis = tf.constant(whitening(x, config), tf.float32)
+    least = np.mean(np.square(x @ np.linalg.lstsq(x, y, rcond=1e-10)[0] - y), keepdims=True)
+    values = values.astype(np.float32)
     names = [data.columns[column] for column in features]
     metadata = Metadata(
-        mean=mean, scale=scale, features=names, target=target, named=data.has_header
+        mean=mean,
+        scale=scale,
+        features=names,
+        target=target,
+        named=data.has_header,
+        least_error=least,
     )
 
     model = network(len(features))
     rate = keras.optimizers.schedules.InverseTimeDecay(config.learning_rate, 500, 1)
     optimizer = keras.optimizers.SGD(rate)
 
-    def error(rows: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(tf.square(model(rows[:, :-1]) - rows[:, -1:]))
+    def squares(rows: tf.Tensor) -> tf.Tensor:
+        return tf.square(model(rows[:, :-1]) - rows[:, -1:])
+
+    def results(errors: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"loss": tf.cast(tf.reduce_mean(errors), tf.float64) * scale[-1] ** 2}
 
     def eval_step(rows: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"loss": tf.cast(error(rows), tf.float64) * scale[-1] ** 2}
+        return results(squares(rows))
 
     def train_step(rows: tf.Tensor) -> dict[str, tf.Tensor]:
         with tf.GradientTape() as tape:
-            mean_square = error(rows)
-            loss = replica_loss(mean_square / 2)
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-        return {"loss": tf.cast(mean_square, tf.float64) * scale[-1] ** 2}
+            errors = squares(rows)
+            # Not a mean: each row counts alike, also in a short batch or a replica's share.
+            loss = tf.reduce_sum(errors) / (2 * min(config.batch_size, len(values)))
+        of_kernel, of_bias = tape.gradient(loss, model.trainable_weights)
+        of_kernel = basis @ tf.matmul(basis, of_kernel, transpose_a=True)
+        optimizer.apply([of_kernel, of_bias], model.trainable_weights)
+        return results(errors)
 
     def show_weights(report: Report) -> None:
         weights, bias = coefficients(model, metadata)
@@ -116,6 +146,19 @@ def build(config: Config, /, **options: Any) -> Trainer:
     }
     state = {"model": model, "optimizer": optimizer, "facts": metadata}
     return Trainer(train_step, Arrays(values, config.batch_size), state, **defaults | options)
+
+
+def check(trainer: Trainer, report: Report) -> None:
+    """Raises unless the error is within 2% of the least that any weights can have."""
+    metadata, error = trainer.state["facts"], (report.eval or trainer.evaluate())["loss"]
+    variance = metadata["scale"][-1] ** 2
+    least = metadata["least_error"].item() * variance
+    if not error <= 1.02 * least + 1e-9 * variance:  # An exact fit still has float32's rounding.
+        raise TrainingError(
+            f"The squared error is {error:.5g}, and least squares has {least:.5g}, so these "
+            "coefficients are not the best. Go on with more --steps. If that does not help, some "
+            "columns agree in their first six digits: give their differences instead."
+        )
 
 
 def forward(state: Mapping[str, Any], rows: tf.Tensor) -> tf.Tensor:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from checkpointing import Checkpoint, CheckpointManager
+from checkpointing.internal import despite_pruning
 from trainers import models
 from trainers.datasets import drawings, idx, pictures
 from trainers.folder import RunFolder
@@ -44,13 +45,14 @@ class Trained:
         self._wanted = step
 
     @functools.cached_property
+    @despite_pruning
     def checkpoint(self) -> Checkpoint:
         """The checkpoint in use. It is read once."""
         manager = self.manager({})
         step = manager.best_step if self._wanted is None else self._wanted
-        if (found := manager.open(None if step == "latest" else step)) is None:
+        if (checkpoint := manager.open(None if step == "latest" else step)) is None:
             raise ValueError(f"{self.folder} has no checkpoint yet; let it train for longer.")
-        return found
+        return checkpoint
 
     @property
     def step(self) -> int | None:
@@ -60,11 +62,6 @@ class Trained:
     def metadata(self) -> Metadata:
         """What the model stored about its data."""
         return Metadata(self.checkpoint.state_dict("facts"))
-
-    @property
-    def facts(self) -> Metadata:
-        """Another name for `metadata`, which copies of the models use."""
-        return self.metadata
 
     def restore(self, **state: Any) -> None:
         """Loads parts of the checkpoint, under the names that they have in the Trainer's state."""

@@ -12,12 +12,14 @@ import numpy as np
 
 import summaries
 from checkpointing import Checkpoint, CheckpointError, CheckpointManager
+from checkpointing.internal import despite_pruning
 from trainers.folder import RunFolder
 from trainers.runs.record import RECORD, read_record
 
+Location = str | os.PathLike[str]
+
 _READERS = {"scalar": "scalars", "histogram": "histograms", "image": "images"}
 _READERS |= {"audio": "audio", "text": "text"}
-_NO_CURVES = ("hparams", "graph", "layout")
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,31 @@ class Difference:
     checkpoint: int | None
     variables: dict[str, str]
 
+    def describe_curves(self) -> list[str]:
+        """A phrase for each tag that differs at `parting`, or has points in only one run."""
+        return [
+            *(f"the tag {tag} differs from step {self.parting} on" for tag in self.curves),
+            *(f"the tag {tag} differs: {how}" for tag, how in self.unpaired.items()),
+        ]
+
     def __bool__(self) -> bool:
         return any((self.settings, self.versions, self.curves, self.unpaired, self.variables))
 
 
-def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Difference:
-    """Compares two runs, each a Trainer's folder or any other with events."""
-    ours, theirs = _Side(first), _Side(second)
+def diff(
+    first: Location, second: Location, *, raw: bool = False, step: int | None = None
+) -> Difference:
+    """Compares two runs bit for bit, each a Trainer's folder or any other with events.
+
+    Args:
+        raw: Compare the points that restarts abandoned too.
+        step: Compare the first checkpoint from this step on, wherever the curves part.
+    """
+    ours, theirs = _Side(first, raw), _Side(second, raw)
     partings, unpaired = {}, {}
     for tag in sorted({*ours.tags, *theirs.tags}):
         a, b = ours.points(tag), theirs.points(tag)
-        unequal = (key for key in a.keys() & b.keys() if not _is_same(a[key], b[key]))
+        unequal = (key for key in a.keys() & b.keys() if _bits(a[key]) != _bits(b[key]))
         if key := min(unequal, default=None):
             partings[tag] = key[0], _against(a[key], b[key])
         if a.keys() != b.keys():
@@ -60,12 +76,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
     parting = min((step for step, _ in partings.values()), default=None)
     curves = {tag: how for tag, (step, how) in partings.items() if step == parting}
 
-    common = sorted({*ours.steps} & {*theirs.steps})
-    after = (step for step in common if parting is not None and step >= parting)
-    step = next(after, max(common, default=None))
-    variables = {} if step is None else ours.open(step).differences(theirs.open(step))
-    variables.pop(RECORD, None)  # Its settings and results are told above.
-
+    step, variables = _variables(ours, theirs, step or parting)
     records = ours.record(), theirs.record()
     if not all(records):  # Then the hparams are all that both can have.
         records = {"settings": ours.hparams}, {"settings": theirs.hparams}
@@ -76,21 +87,35 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Diffe
     return Difference(settings, versions, parting, curves, unpaired, step, variables)
 
 
+@despite_pruning
+def _variables(
+    ours: "_Side", theirs: "_Side", start: int | None
+) -> tuple[int | None, dict[str, str]]:
+    """The step of the checkpoint that is compared, and what differs in it."""
+    common = sorted({*ours.manager.steps} & {*theirs.manager.steps})
+    if not common:
+        return None, {}
+    step = next((each for each in common if start is not None and each >= start), common[-1])
+    differences = ours.open(step).differences(theirs.open(step))
+    # The record's settings are compared apart, and its saved iterators depend on timing.
+    return step, {k: how for k, how in differences.items() if not f"{k}/".startswith(f"{RECORD}/")}
+
+
 class _Side:
     """One of the two runs. It may be any folder of events, with or without checkpoints."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: Location, raw: bool) -> None:
         self._checkpoints = RunFolder(location).address_to_read("checkpoints")
-        runs = summaries.read_runs(location)
-        self.steps = CheckpointManager(self._checkpoints, {}, read_only=True).steps
-        if not (runs or self.steps):
+        runs = summaries.read_runs(location, raw=raw)
+        self.manager = CheckpointManager(self._checkpoints, {}, read_only=True)
+        if not (runs or self.manager.steps):
             raise ValueError(f"{location} has neither events nor checkpoints; give a run's folder.")
         self.hparams = {name: value for run in runs.values() for name, value in run.hparams.items()}
         self.tags = {
             f"{name}/{tag}".removeprefix("./"): (run, tag, kind)
             for name, run in runs.items()
             for tag, kind in run.tags.items()
-            if kind not in _NO_CURVES and not tag.startswith("time/")
+            if kind != "hparams" and not tag.startswith("time/")
         }
 
     def points(self, name: str) -> dict[tuple[int, int], Any]:
@@ -100,6 +125,8 @@ class _Side:
         run, tag, kind = self.tags[name]
         series = getattr(run, _READERS.get(kind, "tensors"))(tag)
         values = series.values.tolist() if kind == "scalar" else series.values
+        if kind == "graph":  # Its bytes hold names that TensorFlow numbers within the process.
+            values = [None] * len(values)
         counts: collections.defaultdict[int, Iterator[int]] = collections.defaultdict(
             itertools.count
         )
@@ -112,19 +139,20 @@ class _Side:
     def record(self) -> dict[str, Any]:
         """That of the newest checkpoint, if a Trainer has saved one."""
         try:
-            return read_record(self.open())
+            return despite_pruning(lambda: read_record(self.open()))()
         except CheckpointError:
             return {}
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    if isinstance(a, float) and isinstance(b, float):
-        return a == b or (a != a and b != b)
-    if isinstance(a, tuple) and type(a) is type(b):
-        return all(map(_is_same, a, b))
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fc" and b.dtype.kind in "fc")
-    return type(a) is type(b) and a == b
+def _bits(value: Any) -> Any:
+    """A form that `==` compares bit for bit, NaN included."""
+    if isinstance(value, float):
+        return value.hex()
+    if isinstance(value, tuple):
+        return [_bits(part) for part in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if value.dtype.hasobject else (value.shape, value.tobytes())
+    return value
 
 
 def _against(a: Any, b: Any) -> str:

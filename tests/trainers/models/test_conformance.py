@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import io
-import operator
 import pkgutil
 import re
 
@@ -14,7 +13,7 @@ from PIL import Image
 from summaries import read_runs
 from tests.trainers.models import cases
 from trainers import cli, models
-from trainers.datasets import idx, table
+from trainers.datasets import idx
 from trainers.models import common
 from trainers.models.trained import Trained
 
@@ -68,33 +67,6 @@ def test_small_pale_pictures_off_centre_are_classified_as_the_originals(name, tr
 
     found = [line.split("\t")[1] for line in out.getvalue().splitlines()]
     assert np.mean(found == np.array(data.classes)[data.test_labels[:60]]) > 0.4
-
-
-@pytest.mark.parametrize("name", ["mnist"])
-def test_what_copies_of_the_models_import_and_call_is_still_there(name, trained):
-    imported = {
-        "models.common": "Facts announce grid require_positive",
-        "models.curvature": "KFAC LBFGS Tensors line_search",
-        "models.figures": "Trail plot",
-        "models.mnist": "score restore",
-        "models.shift_reduce": "ShiftReduce",
-        "models.trained": "Trained.facts Trained.restore Trained.step",
-        "datasets.colors": "load normalize",
-        "datasets.corpus": "END load",
-        "datasets.glove": "read",
-        "datasets.idx": "load",
-        "datasets.pictures": "read",
-        "datasets.snli": "LABELS Pair Pairs Sentence load parse",
-        "datasets.table": "Table.column read",
-        "datasets.vocabulary": "UNKNOWN Vocabulary.build",
-    }
-    for module, names in imported.items():
-        operator.attrgetter(*names.split())(importlib.import_module(f"trainers.{module}"))
-
-    run = Trained(trained(name).logdir)
-    run.restore(facts=(facts := common.Facts(size=(28, 28))))
-    assert tuple(facts["classes"]) == tuple(run.facts["classes"]) == idx.FASHION_CLASSES
-    assert table.Table(("x", "y"), np.ones((1, 2)), True, "made up").column("-1") == 1
 
 
 def test_metadata_refuses_other_class_names_and_takes_what_an_older_run_lacks():

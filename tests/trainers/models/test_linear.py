@@ -61,3 +61,54 @@ def test_comes_within_two_percent_of_least_squares(name, real_data, tmp_path, ca
     error = np.mean((np.array(capsys.readouterr().out.split(), float) - y) ** 2)
     assert least <= error <= 1.02 * least
     assert report.eval["loss"] == pytest.approx(error, rel=1e-4)
+
+
+def prices():
+    """A share's open, high and low prices, and its close."""
+    rng = np.random.default_rng(0)
+    start = 100 + np.cumsum(rng.normal(scale=3, size=2000))
+    close, (above, below) = start + rng.normal(size=2000), rng.exponential(0.5, (2, 2000))
+    return start, np.maximum(start, close) + above, np.minimum(start, close) - below, close
+
+
+def sums_with_a_typo():
+    """In one row alone, the third column is not the sum of the first two."""
+    a, b, noise = np.random.default_rng(0).normal(size=(3, 40_000))
+    return a, b, a + b + (np.arange(len(a)) == 7), a + noise
+
+
+def one_row_more_than_a_batch():
+    columns = np.random.default_rng(0).normal(size=(21, 65))
+    return *columns[1:], columns.sum(axis=0)
+
+
+def train_on(columns, folder):
+    np.savetxt(folder / "a.csv", np.column_stack(columns), delimiter=",")
+    return cli.main(f"train linear --data {folder}/a.csv --logdir {folder}/run".split())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        prices,
+        pytest.param(sums_with_a_typo, marks=pytest.mark.slow),
+        pytest.param(one_row_more_than_a_batch, marks=pytest.mark.slow),
+    ],
+)
+def test_default_flags_reach_least_squares_on_hard_tables(make, tmp_path, capsys):
+    *features, y = make()
+    assert train_on([*features, y], tmp_path) == 0
+    capsys.readouterr()
+    assert cli.main(["predict", str(tmp_path / "run")]) == 0
+
+    weights = np.array(capsys.readouterr().out.split()[1::2], float)
+    x = np.column_stack([*features, np.ones(len(y))])
+    least = np.mean((x @ np.linalg.lstsq(x, y)[0] - y) ** 2)
+    assert np.mean((x @ weights - y) ** 2) <= 1.005 * least
+
+
+def test_a_table_beyond_float32_fails_and_says_so_each_time(tmp_path, capsys):
+    start, seconds = np.random.default_rng(0).uniform(0, [[1e9], [30]], (2, 2000))
+    for _ in range(2):
+        assert train_on([start, start + seconds, seconds], tmp_path) == 1
+        assert "coefficients are not the best" in capsys.readouterr().err

@@ -1,12 +1,17 @@
-"""Holds a signal back until the run is saved, and then lets it take its course."""
+"""Holds a signal back until the run is saved, and then lets it take its course.
+
+Slurm, systemd and a terminal signal every process of a job, so the data's worker processes may die
+of the same signal. The errors that their deaths cause must not keep the run from being saved.
+"""
 
 import contextlib
-import functools
+import multiprocessing
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -15,6 +20,10 @@ from typing import Any
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _earlier: dict[int, Any] = {}  # The handlers that ours stand in for.
+_holders: list["Signals"] = []  # The one whose handlers are installed, if any.
+
+_GRACE_SECONDS = 1
+"""How long after its workers a process may get its own signal."""
 
 
 class Abandoned(BaseException):
@@ -36,7 +45,9 @@ class Signals:
 
     def __init__(self, may_abandon: bool) -> None:
         self.received = 0
-        self._may_abandon, self._abandons = may_abandon, False
+        self.may_abandon = may_abandon
+        self._abandons = self._has_workers = False
+        self._child_handler: Any = None
 
     def adopt(self, number: int) -> None:
         """Treats a signal that a peer has got, if any, as this process's own."""
@@ -59,13 +70,58 @@ class Signals:
     @contextlib.contextmanager
     def abandoning(self) -> Iterator[None]:
         """A signal raises `Abandoned` in the code inside."""
-        try:
-            self._abandons = self._may_abandon
-            if self._abandons and self.received:
-                raise Abandoned
+        if self.may_abandon and self.received:
+            raise Abandoned
+        with self.losing_workers(interrupt=True) if self.may_abandon else contextlib.nullcontext():
             yield
+
+    @contextlib.contextmanager
+    def losing_workers(self, *, interrupt: bool) -> Iterator[None]:
+        """Raises `Abandoned` for an error that may be that of a worker which a signal has ended.
+
+        Args:
+            interrupt: Raise it as soon as a signal comes, as a loader may wait for a dead worker
+                for ever.
+        """
+        before = self._abandons
+        try:
+            self._abandons = before or interrupt
+            yield
+        except Exception:
+            if not self._is_ending_workers():
+                raise
+            raise Abandoned from None
         finally:
-            self._abandons = False
+            self._abandons = before
+
+    def notice_workers(self) -> None:
+        """To be called when the data may have started processes.
+
+        PyTorch raises from a handler of SIGCHLD when a worker dies, and so at any line of a save.
+        """
+        if not (self in _holders and hasattr(signal, "SIGCHLD")):
+            return
+        self._has_workers |= bool(multiprocessing.active_children())
+        theirs = signal.getsignal(signal.SIGCHLD)
+        if callable(theirs) and theirs is not self._child_handler:
+
+            def handle(number: int, frame: FrameType | None) -> None:
+                try:
+                    theirs(number, frame)
+                except RuntimeError:
+                    self._has_workers = True
+                    if not self._is_ending_workers():
+                        raise
+
+            _earlier[signal.SIGCHLD], self._child_handler = theirs, handle
+            signal.signal(signal.SIGCHLD, handle)
+
+    def _is_ending_workers(self) -> bool:
+        """Whether there are workers and a signal, which may be on its way yet."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._has_workers and not self.received and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self._has_workers and bool(self.received)
 
     @contextlib.contextmanager
     def _handling(self) -> Iterator[None]:
@@ -77,14 +133,16 @@ class Signals:
                     # None is a handler from outside Python, which could not be put back.
                     if signal.getsignal(number) not in (signal.SIG_IGN, None):
                         _earlier[number] = signal.signal(number, self._handle)
+                _holders.append(self)
                 stack.callback(_put_handlers_back)
-                _release_forked_children()
+                self.notice_workers()
             yield
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number
+        self.notice_workers()
         if self._abandons:
             self._abandons = False
             raise Abandoned
@@ -94,27 +152,37 @@ class Signals:
         with contextlib.suppress(OSError):  # After SIGHUP, the terminal is gone.
             sys.stdout.flush()
         if threading.current_thread() is threading.main_thread():
+            # A process that dies of a signal does not end its daemons, as one that exits does.
+            dies = signal.getsignal(number) is signal.SIG_DFL
+            for child in multiprocessing.active_children():
+                if dies and child.daemon:
+                    child.kill()
             signal.raise_signal(number)
         # The earlier handler has returned, but the caller must not take the run for finished.
         raise SystemExit(128 + number)
 
 
+def current() -> Signals:
+    """The one that holds signals back for this thread, or else one that gets none."""
+    is_held = _holders and threading.current_thread() is threading.main_thread()
+    return _holders[0] if is_held else Signals(may_abandon=False)
+
+
 def _put_handlers_back() -> None:
+    _holders.clear()
     while _earlier:
         signal.signal(*_earlier.popitem())
 
 
-@functools.cache
-def _release_forked_children() -> None:
+def _release_forked_child() -> None:
     """A data loader's workers must die on SIGTERM, and their Ctrl-C is not a second one."""
+    if _earlier:
+        _put_handlers_back()
+        signal.set_wakeup_fd(-1)
 
-    def release() -> None:
-        if _earlier:
-            _put_handlers_back()
-            signal.set_wakeup_fd(-1)
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_forked_child)
 
 
 def _is_script() -> bool:

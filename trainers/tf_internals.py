@@ -12,8 +12,8 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config, op_callbacks
-from tensorflow.python.ops import summary_ops_v2
+from tensorflow.python.framework import config, op_callbacks, random_seed
+from tensorflow.python.ops import control_flow_v2_func_graphs, summary_ops_v2
 
 Outputs = Sequence[tf.Tensor]
 
@@ -34,6 +34,26 @@ def temporary_seed(seed: int) -> Iterator[None]:
         yield
     finally:
         eager._seed, eager._rng = before
+
+
+def seeds_chosen(graph: tf.Graph) -> int:
+    """How many ops of a graph TensorFlow has given a seed, from 0 up, since they had none."""
+    return random_seed._graph_to_seed_dict.get(graph, 0)
+
+
+def is_loop_body(graph: tf.Graph) -> bool:
+    """Such a graph's first input counts the rounds."""
+    return isinstance(graph, control_flow_v2_func_graphs.WhileBodyFuncGraph)
+
+
+def capture_from_caller(graph: tf.Graph, read: Callable, spec: tf.TensorSpec) -> tf.Tensor:
+    """A tensor for which each call of the function passes `read()`, run in the caller's graph.
+
+    The public `capture_call_time_value` runs it only once, at the outermost call.
+    """
+    placeholder = graph.capture_call_time_value(read, spec, key=read)
+    graph.function_captures.add_or_replace(read, read, placeholder, spec, is_by_ref=True)
+    return placeholder
 
 
 def clear_kernel_cache() -> None:

@@ -3,6 +3,7 @@
 `tf.random.normal` and its kin count their own calls, in a kernel that starts at 0 in every process.
 So while a step is traced, each is replaced by its stateless twin. The twins, and `keras.random`
 with no seed, draw from one generator that is set anew before each step. Nothing needs saving.
+Ops that have a `seed=` of their own share their seeds instead, as `op_seeds` explains.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import keras
 import tensorflow as tf
 
 from trainers import tf_internals
+from trainers.engine import op_seeds
 from trainers.seeding import borrowing, derive_seed, global_generators
 
 _DRAWS_BETWEEN_CLEARS = 20_000
@@ -141,9 +143,12 @@ class Randomness:
             self._eager_draws += 1
             return None
         op = outputs[0].op
-        if op.type != op_type or _is_in_dataset(op.graph) or tf_internals.is_vectorizing():
+        if op.type != op_type or op_seeds.is_in_dataset(op.graph) or tf_internals.is_vectorizing():
             return None
-        seed = tf.cast(self._generator.next(), tf.int32)
+        own_seed = op_seeds.given_seed(op)
+        seed = None if own_seed is None else op_seeds.shared_seed(own_seed, self._generator)
+        drawn = tf.cast(self._generator.next(), tf.int32)  # Every op moves the generator on.
+        seed = drawn if seed is None else seed
         if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
             seed += tf.stack([0, replica.replica_id_in_sync_group * _DRAWS_PER_REPLICA])
         twins = tf.nest.flatten(_TWINS[op_type](op, seed))
@@ -168,10 +173,3 @@ class Randomness:
             return create(**arguments)
         finally:
             self._is_initializing = before
-
-
-def _is_in_dataset(graph: tf.Graph | None) -> bool:
-    """A dataset's functions run on threads of their own, at no particular step."""
-    while graph and not getattr(graph, "name", "").startswith("Dataset_"):
-        graph = getattr(graph, "outer_graph", None) if graph.building_function else None
-    return graph is not None

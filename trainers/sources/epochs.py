@@ -1,5 +1,6 @@
 """Opens any epoch of a user's data, as it comes in a run that reads them all in turn."""
 
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainers import signals
 from trainers.seeding import borrowing, derive_seed, global_generators, seed_generators
 from trainers.sources import batches, carried, repairs
 from trainers.sources.arrays import Arrays, Batching
@@ -29,6 +31,7 @@ class Epochs:
         pipeline: Describes `current`, if that is a `tf.data.Dataset`.
         start: The states of the `generators` as that epoch began.
         drawing: Those generators, and the global ones, that its first batch drew from.
+        has_workers: The data reads its batches in processes that it has started.
         own_noise: Each epoch after the first gets other seeds for its `tf.random` ops.
         seeds_globals: Each epoch begins by seeding the generators of Python, NumPy and PyTorch.
     """
@@ -41,6 +44,7 @@ class Epochs:
         self.shuffles = carried.Shuffles(self.reach.datasets, self.pipeline, self.is_function)
         self.start: list = []
         self.drawing: list = []
+        self.has_workers = bool(getattr(data, "num_workers", 0))
         self.own_noise = self.seeds_globals = True
         self._seed = seed
         self._in_reach = self.reach.generators if self.runs_python else []
@@ -158,7 +162,7 @@ class Epochs:
         if self.seeds_globals:
             seed_generators(seed, global_generators())
         everything = [*self._in_reach, *global_generators()]
-        before = carried.get_states(everything)
+        before, children = carried.get_states(everything), {*multiprocessing.active_children()}
         if self.is_function:
             self._call(epoch, seed)
         variables = self.generators[len(states) :]
@@ -168,7 +172,10 @@ class Epochs:
             before = carried.get_states(everything)
         self._next = epoch + 1
         reader = self._make_reader(epoch, seed)
+        signals.current().notice_workers()
         reader.step(may_mark=True)
+        signals.current().notice_workers()  # Some loaders start theirs only for the first batch.
+        self.has_workers |= not children.issuperset(multiprocessing.active_children())
         self.drawing = [*carried.changed(everything, before), *variables]
         self._attributes.compare(last=epoch > 0)
         return reader

@@ -34,6 +34,7 @@ class ArraySource(Source):
         self._window = min(batching.full, _WINDOW_BATCHES)
         self._window_on_host = max(1, min(self._window, fitting))
         self._start = tf.constant(0, tf.int64)
+        self._first_row = self._table.read(np.arange(1))
 
     def prepare(self) -> None:
         if self.between_epochs:
@@ -68,7 +69,7 @@ class ArraySource(Source):
             wanted = np.zeros(len(rows), bool)
             own = self._wanted(size, count)
             wanted[: count * size] = True if own is None else own
-            tables = self._table.read(rows, None if wanted.all() else wanted)
+            tables = self._gatherable(self._table.read(rows, None if wanted.all() else wanted))
             rows = np.arange(len(rows))
         order = tf.constant(rows.reshape(window, size))
         spec = tf.TensorSpec([], tf.int64)
@@ -81,8 +82,11 @@ class ArraySource(Source):
     def _gather(self, step: Callable, index: tf.Tensor, tables: Sequence) -> tuple:
         order, *columns = tables
         rows = tf.gather(order, index)
-        batch = self._table.pack([tf.gather(column, rows) for column in columns])
-        return step(batch), index + 1, True
+        parts = [tf.gather(column, rows) for column in columns]
+        return step(self._table.pack([*map(_from_words, parts, self._first_row)])), index + 1, True
+
+    def _gatherable(self, columns: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [*map(_as_words, columns)] if _has_gpu() else columns
 
     @functools.cached_property
     def _on_device(self) -> list[tf.Tensor]:
@@ -91,7 +95,7 @@ class ArraySource(Source):
         if table.is_mapped or self._own_rows or table.rows * table.row_bytes > DEVICE_BYTES:
             return []
         try:
-            return [tf.identity(column) for column in table.whole()]
+            return [tf.identity(column) for column in self._gatherable(table.whole())]
         except (tf.errors.ResourceExhaustedError, tf.errors.InternalError):  # The device is full.
             return []
 
@@ -133,6 +137,31 @@ class ArraySource(Source):
             f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} other contents "
             "(if they are drawn or split at random, seed that)"
         )
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def _as_words(column: tf.Tensor) -> tf.Tensor:
+    """Packs a column of integers into rows of int64, padded with zeros.
+
+    A GPU has no kernel that gathers small or unsigned integers, and TensorFlow keeps int32 on the
+    host. Either way, each step would copy the whole table from one device to the other.
+    """
+    if not column.dtype.is_integer or column.dtype == tf.int64 or not column.shape.num_elements():
+        return column
+    rows = np.asarray(column).reshape(len(column), -1).view(np.uint8)
+    return tf.constant(np.pad(rows, [(0, 0), (0, -rows.shape[1] % 8)]).view(np.int64))
+
+
+def _from_words(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """The inverse of `_as_words`, for some rows of the column."""
+    if rows.dtype == like.dtype:
+        return rows
+    count, shape = rows.shape[0], like.shape[1:]
+    values = tf.reshape(tf.bitcast(rows, like.dtype), [count, -1])
+    return tf.reshape(values[:, : shape.num_elements()], [count, *shape])
 
 
 class EmptySource(Source):

@@ -3,12 +3,14 @@
 import collections
 import copy
 import itertools
+import json
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +18,7 @@ import keras
 
 from trainers.seeding import derive_seed, global_generators, seed_generators
 from trainers.sources import carried
-from trainers.sources.batches import END, fingerprint, length
+from trainers.sources.batches import END, as_tensors, fingerprint, length
 from trainers.sources.readers import Budget, Mark, Reader
 
 _CHEAP_SECONDS = 0.002
@@ -40,19 +42,32 @@ class LoaderReader(Reader):
         self.has_position = self._on_iterator or has_state_dict(loader)
         self._marks: list[Mark] = []
         self._budget, self._is_cheap = Budget(), True
+        self._ahead: tuple[Any, Mark] = END, {}
+
+    def look_ahead(self, may_mark: bool = False) -> None:
+        if self.is_ahead:
+            return
+        mark: Mark = {}
+        if self.has_position and may_mark and (self._is_cheap or self._budget.allows):
+            started = time.monotonic()
+            mark = {"state": self._get_state(), "generators": carried.get_states(self._generators)}
+            self._is_cheap = time.monotonic() - started < _CHEAP_SECONDS
+            self._budget.spend(started)
+        batch = next(self.iterator, END)
+        self._ahead, self.is_ahead = (END if batch is END else as_tensors(batch), mark), True
 
     def step(self, may_mark: bool = False) -> None:
-        if not (self.has_position and may_mark and (self._is_cheap or self._budget.allows)):
-            return super().step()
-        started = time.monotonic()
-        mark = {"state": self._get_state(), "generators": carried.get_states(self._generators)}
-        self._is_cheap = time.monotonic() - started < _CHEAP_SECONDS
-        self._budget.spend(started)
-        super().step()
-        if self.batch is not END:
+        self.look_ahead(may_mark)
+        (self.batch, mark), self.index, self.is_ahead = self._ahead, self.index + 1, False
+        if mark and self.batch is not END:
             mark |= {"index": self.index, "fingerprint": fingerprint(self.batch)}
             # The first stays, for a loader whose state turns out to say only which epoch it is in.
             self._marks = [mark, *self._marks[-1:]]
+
+    def go_to(self, index: int) -> None:
+        if self.is_ahead and index > self.index:
+            self.step()
+        super().go_to(index)
 
     def marks(self) -> list[Mark]:
         return self._marks
@@ -64,7 +79,7 @@ class LoaderReader(Reader):
         carried.set_states(self._generators, self._at_opening)
         self._set_state(mark["state"])
         carried.set_states(self._generators, mark["generators"])
-        self.index = mark["index"] - 1
+        self.index, self.is_ahead = mark["index"] - 1, False
         self.step()
         return self.batch is not END and fingerprint(self.batch) == mark["fingerprint"]
 
@@ -77,7 +92,7 @@ class LoaderReader(Reader):
 
     def _set_state(self, state: Any) -> None:
         if self._on_iterator:
-            self.iterator.set_state(_unpack(state))
+            self.iterator.set_state(_with_todays_names(_unpack(state), self.iterator))
         else:
             self.iterator = None  # Its workers end before the new ones start.
             self._loader.load_state_dict(_unpack(state))
@@ -90,7 +105,8 @@ class PyDatasetReader(LoaderReader):
     def __init__(self, dataset: keras.utils.PyDataset, generators: Sequence, seed: int) -> None:
         self._dataset, self._seed, self._is_over = dataset, seed, False
         dataset.on_epoch_begin()
-        super().__init__(_batches_from(0, dataset, seed), generators)
+        self._threads: Executor | None = None
+        super().__init__(self._batches_from(0), generators)
         self.has_position = True
         self.has_threads = dataset.workers > 1 and not dataset.use_multiprocessing
 
@@ -111,22 +127,30 @@ class PyDatasetReader(LoaderReader):
         return self.index + 1
 
     def _set_state(self, state: Any) -> None:
-        self.iterator = _batches_from(state, self._dataset, self._seed)
+        self.close()
+        self.iterator = self._batches_from(state)
+
+    def close(self) -> None:
+        super().close()
+        if self._threads:
+            self._threads.shutdown()  # They share this process's generators.
+
+    def _batches_from(self, start: int) -> Iterator:
+        dataset, count = self._dataset, length(self._dataset) or 0
+        indices = itertools.takewhile(lambda index: index < count, itertools.count(start))
+        if dataset.workers <= 1:
+            return map(dataset.__getitem__, indices)
+        ahead = max(dataset.max_queue_size, dataset.workers)
+        if dataset.use_multiprocessing:
+            pool = ProcessPoolExecutor(dataset.workers, None, _start_worker, (dataset, self._seed))
+            return _map_ahead(pool, _read_in_worker, indices, ahead)
+        self._threads = ThreadPoolExecutor(dataset.workers)
+        return _map_ahead(self._threads, dataset.__getitem__, indices, ahead)
 
 
-def _batches_from(start: int, dataset: keras.utils.PyDataset, seed: int) -> Iterator:
-    count = length(dataset) or 0
-    indices = itertools.takewhile(lambda index: index < count, itertools.count(start))
-    if dataset.workers <= 1:
-        yield from map(dataset.__getitem__, indices)
-        return
-    pool: Executor = ThreadPoolExecutor(dataset.workers)
-    if dataset.use_multiprocessing:
-        pool = ProcessPoolExecutor(dataset.workers, None, _start_worker, (dataset, seed))
-    read = _read_in_worker if dataset.use_multiprocessing else dataset.__getitem__
+def _map_ahead(pool: Executor, read: Callable, indices: Iterator, ahead: int) -> Iterator:
     futures = (pool.submit(read, index) for index in indices)
     try:
-        ahead = max(dataset.max_queue_size, dataset.workers)
         pending = collections.deque(itertools.islice(futures, ahead))
         while pending:
             yield pending.popleft().result()
@@ -142,14 +166,15 @@ _worker: dict[str, Any] = {}
 def _start_worker(dataset: keras.utils.PyDataset, seed: int) -> None:
     _worker.update(dataset=dataset, seed=seed)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the run saves before its workers end.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the Trainer's handler, which a fork keeps.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the program's handler, which a fork keeps.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _end_with_parent() -> None:
     """A forked worker holds the run's lock, so it must not outlive a run that was killed."""
-    parent = os.getppid()
-    while os.getppid() == parent:
+    # The second test is for a parent that died while this worker was still starting.
+    pid, parent = os.getppid(), multiprocessing.parent_process()
+    while os.getppid() == pid and parent and parent.is_alive():
         time.sleep(0.1)
     os._exit(1)
 
@@ -158,6 +183,18 @@ def _read_in_worker(index: int) -> Any:
     # By the batch, since chance decides which worker gets it.
     seed_generators(derive_seed(_worker["seed"], index), global_generators())
     return _worker["dataset"][index]
+
+
+def _with_todays_names(state: Any, iterator: Any) -> Any:
+    """A grain loader refuses a state that has another `repr` of its source or its sampler.
+
+    By default that is an address, which no two processes share. The fingerprints check the data.
+    """
+    if not isinstance(iterator, getattr(sys.modules.get("grain"), "DataLoaderIterator", ())):
+        return state
+    today = json.loads(iterator.get_state())
+    names = {key: today[key] for key in ("data_source", "sampler")}
+    return json.dumps(json.loads(state) | names).encode()
 
 
 def _pack(state: Any) -> Any:

@@ -31,9 +31,10 @@ class Reader:
         batch: The coming batch, or `END`.
         index: How many batches came before that.
         has_threads: Other threads read ahead of it.
+        is_ahead: It holds the batch after the coming one too.
     """
 
-    has_threads = False
+    has_threads = is_ahead = False
 
     def __init__(self, batches: Iterable) -> None:
         self.iterator: Any = iter(batches)
@@ -43,6 +44,9 @@ class Reader:
         """Moves on by one batch. The caller says `may_mark` where a save may follow."""
         batch = next(self.iterator, END)
         self.batch, self.index = END if batch is END else as_tensors(batch), self.index + 1
+
+    def look_ahead(self, may_mark: bool = False) -> None:
+        """Reads now what the next `step` would. Only loaders with workers need to."""
 
     def go_to(self, index: int) -> None:
         """Reads on to a batch, or to the end if that comes first."""

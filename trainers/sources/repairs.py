@@ -1,9 +1,9 @@
 """Works around what tf.data does to a run: repeated noise, stale locks and a thread that hangs."""
 
-import contextlib
 import gc
 import os
 from pathlib import Path
+from typing import Any
 
 import filelock
 import tensorflow as tf
@@ -11,6 +11,9 @@ import tensorflow as tf
 from trainers.seeding import derive_seed
 from trainers.sources import tf_internals
 from trainers.sources.pipeline import Pipeline, is_random, nodes_of
+
+LEASE_SECONDS = 15
+"""Without `flock`, a cache's writer counts as dead once it has given no sign for this long."""
 
 
 def with_own_noise(dataset: tf.data.Dataset, epoch: int) -> tf.data.Dataset:
@@ -60,13 +63,28 @@ def claim_cache_files(pipeline: Pipeline) -> list[filelock.BaseFileLock]:
         unfinished = name and prefix.parent.is_dir() and not Path(f"{prefix}.index").exists()
         if stage.name != "Cache" or not unfinished:
             continue
-        lock = filelock.FileLock(f"{prefix}.writer", is_singleton=True, thread_local=False)
-        with contextlib.suppress(OSError):  # Another run is writing it, as TensorFlow will say.
-            lock.acquire(blocking=False)
-            locks.append(lock)
-            if (stale := Path(f"{prefix}_0.lockfile")).exists():
-                gc.collect()  # A forgotten iterator would remove the new files when it goes.
-                for path in prefix.parent.iterdir():
-                    if path == stale or path.name.startswith(f"{prefix.name}_0.data-"):
-                        path.unlink()
+        try:
+            locks.append(_lock(prefix))
+        except (filelock.Timeout, PermissionError):
+            continue  # Another run is writing it, or none can, as TensorFlow will say.
+        if (stale := Path(f"{prefix}_0.lockfile")).exists():
+            gc.collect()  # A forgotten iterator would remove the new files when it goes.
+            for path in prefix.parent.iterdir():
+                if path == stale or path.name.startswith(f"{prefix.name}_0.data-"):
+                    path.unlink()
     return locks
+
+
+def _lock(prefix: Path) -> filelock.BaseFileLock:
+    """A lock that ends with its process or, without `flock`, soon after it."""
+    shared: dict[str, Any] = {"is_singleton": True, "thread_local": False}
+    try:
+        lock = filelock.FileLock(f"{prefix}.writer", fallback_to_soft=False, **shared)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise
+    except OSError:  # File systems have many ways to say that they have no locks.
+        lease = filelock.SoftFileLease(f"{prefix}.lease", lease_duration=LEASE_SECONDS, **shared)
+        lease.acquire(timeout=2 * LEASE_SECONDS)
+        return lease
+    return lock

@@ -1,10 +1,12 @@
 """The source for data that is read in turn: datasets, loaders and other iterables."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainers import signals
 from trainers.errors import TrainingError
 from trainers.seeding import global_generators, remember
 from trainers.sources import batches, carried, diagnosis
@@ -18,7 +20,11 @@ _SKIP_AT_ONCE = 512
 
 
 class StreamSource(Source):
-    """Reads one batch ahead, to know an epoch's end at its last step and to fingerprint it."""
+    """Reads one batch ahead, to know an epoch's end at its last step and to fingerprint it.
+
+    From worker processes it reads two ahead. A signal may end them at any time, and the position
+    after the step under way must still be known, so that the run can be saved there.
+    """
 
     kind = "batches"
 
@@ -36,6 +42,7 @@ class StreamSource(Source):
         # Gives the generators the states that the reader left them in, once others have had them.
         self._take_back: Callable[[], None] | None = None
         self._expected_length: float | None = None
+        self._was_interrupted = False  # An exception has gone through the reader's iterator.
         self._told: set[str] = set()
 
     @property
@@ -62,6 +69,19 @@ class StreamSource(Source):
         return late + (self.shared if pipeline.runs_ahead else [])
 
     def peek(self) -> Any:
+        if self._reader.is_ahead and not self.is_behind and not self._take_back:
+            return self._reader.batch
+        if not self.epochs.has_workers:
+            return self._peek()
+        ending, record = signals.current(), self.state_dict()
+        with contextlib.suppress(signals.Abandoned), ending.losing_workers(interrupt=True):
+            return self._peek()
+        self._was_interrupted = True
+        with ending.losing_workers(interrupt=False):  # The caller needs a batch: start new workers.
+            self.seek(record)
+            return self._peek()
+
+    def _peek(self) -> Any:
         self.catch_up()
         if self.between_epochs:
             self._open(self.epoch + 1)
@@ -69,6 +89,8 @@ class StreamSource(Source):
             if self.epoch == 0 and self._origin not in ("", self._first):
                 self._tell(diagnosis.explain_difference(self.epochs, self._reader, 0))
             self._origin = self._first if self.epoch == 0 else self._origin
+        if self.epochs.has_workers:
+            self._reader.look_ahead()
         return self._reader.batch
 
     def example(self) -> Any:
@@ -86,11 +108,34 @@ class StreamSource(Source):
         return self.epochs.current.element_spec if self.epochs.pipeline else self.example()
 
     def take(self, count: int) -> Iterator:
+        ending = signals.current()
         while count and not self.between_epochs:
+            if self.is_behind:  # Only where peers are waiting for this process's steps.
+                self.peek()
             yield self._reader.batch
             count -= 1
-            self._reader.step(may_mark=not count)
+            if not self._move_on(ending, count) and ending.may_abandon:
+                return
+
+    def _move_on(self, ending: signals.Signals, left: int) -> bool:
+        """Goes to the next batch. Returns False if a signal has kept it from reading on."""
+        reader, taken = self._reader, self.taken + 1
+        try:
+            with ending.losing_workers(interrupt=False):
+                reader.step(may_mark=not left)
             self._follow_reader()
+            if self.between_epochs or not self.epochs.has_workers:
+                return True
+            if not (ending.received and ending.may_abandon):
+                with ending.losing_workers(interrupt=True):
+                    reader.look_ahead(may_mark=left <= 1)
+                return True
+        except signals.Abandoned:
+            self._was_interrupted = True
+        # The reader stays open, since closing a loader may wait for its workers too.
+        self.taken = taken
+        self._put_off()
+        return False
 
     def cursor(self, count: int) -> Cursor | None:
         return self._reader.cursor() if isinstance(self._reader, DatasetReader) else None
@@ -111,12 +156,14 @@ class StreamSource(Source):
         """Keeps the position as notes, from which `catch_up` will open the data again."""
         self.is_paused |= self._sought is None
         self._sought, self._is_open = self._notes(), False
+        if self._reader.index < self.taken:  # The coming batch could not be read.
+            self._sought.pop("next", None)
 
     def _open(self, epoch: int, notes: dict[str, Any] | None = None) -> None:
         """Puts the reader at the first batch of an epoch, of which there may be saved notes."""
         epochs, notes = self.epochs, notes or {}
         if self._cannot_restart() and epoch <= 0:
-            if self._reader.index > (self.taken if self.epoch == 0 else 0):
+            if self._was_interrupted or self._reader.index > (self.taken if self.epoch == 0 else 0):
                 raise TrainingError(diagnosis.CANNOT_GO_BACK)
             return
         self._close()
@@ -178,6 +225,7 @@ class StreamSource(Source):
             "start": epochs.start,
             "now": epochs.states(),
             "marks": reader.marks(),
+            "ahead": reader.is_ahead,
             "why_no_marks": getattr(reader, "why_no_marks", ""),
         }
 
@@ -238,6 +286,8 @@ class StreamSource(Source):
             self.between_epochs, self.length = True, length or self.length
             if reader.batch is not END:
                 self._close()
+        elif notes.get("ahead"):  # The generators were saved after that read.
+            reader.look_ahead()
         self._set_generators(notes)
         self._sought = None
 

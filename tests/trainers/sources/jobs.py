@@ -218,10 +218,20 @@ def grain_rows():
     return noisy.random_map(lambda x, rng: x + np.float32(rng.random()))
 
 
-def grain_loader():
+def grain_loader(named=True):
     grain = pytest.importorskip("grain")
     sampler = grain.samplers.IndexSampler(len(ROWS), grain.sharding.NoSharding(), True, None, 1)
     source = grain.sources.RangeDataSource(0, len(ROWS), 1)
+
+    class Numbers:  # Its repr is its address.
+        def __len__(self):
+            return len(ROWS)
+
+        def __getitem__(self, index):
+            return index
+
+    if not named:
+        source = Numbers()
 
     class Row(grain.transforms.Map):
         def map(self, index):
@@ -308,6 +318,7 @@ JOBS = {
     "grain for ever": (lambda: grain_rows().repeat().to_iter_dataset().batch(5), EXACT),
     "grain iterator": (lambda: iter(grain_rows().repeat().batch(5)), EXACT),
     "grain loader": (grain_loader, EXACT),
+    "grain source without a repr": (lambda: grain_loader(named=False), EXACT),
     "numpy maps around a batch": (lambda: rows().map(numpy_noise).batch(5).map(numpy_noise), EXACT),
     "numpy maps around a prefetch": (
         lambda: shuffled().map(numpy_noise).prefetch(2).map(numpy_noise),

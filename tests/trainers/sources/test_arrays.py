@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import kernels
 
 from tests.support.toy import ROWS, shuffled, toy, weights
 from trainers import Evaluator, ResumeWarning, Trainer, schedule, set_seed
@@ -95,6 +96,57 @@ def test_neither_cuts_nor_where_the_rows_lie_change_a_bit(mode, tmp_path, monkey
     monkeypatch.setattr(schedule, "LOOP_SECONDS", 0)
 
     assert train(mapped(ROWS, tmp_path)) == long
+
+
+INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+
+
+def integer_columns():
+    """Random bits, in rows that fill whole words and rows that do not."""
+    noise = np.random.default_rng(0).integers(256, size=(6, 3, 8), dtype=np.uint8)
+    columns = {name: noise.view(name) for name in INTEGERS}
+    columns |= {f"one {name}": column[:, 0, 0] for name, column in columns.items()}
+    return columns | {"pixels": noise[:, :, :3], "real": noise.astype("float32")}
+
+
+@pytest.mark.parametrize("device_bytes", [0, 2**30], ids=["windows", "whole"])
+def test_a_gpu_has_a_kernel_for_each_table_that_it_gathers_from(device_bytes, monkeypatch):
+    def types_on_a_gpu(op_type):
+        return {
+            tf.as_dtype(dtype)
+            for kernel in kernels.get_registered_kernels_for_op(op_type).kernel
+            for constraint in kernel.constraint
+            for dtype in constraint.allowed_values.list.type
+            if kernel.device_type == "GPU" and constraint.name == "Tparams"
+        }
+
+    if not (possible := types_on_a_gpu("GatherV2") - {tf.int32}):  # int32 lies on the host.
+        pytest.skip("this build of TensorFlow has no kernels for GPUs")
+    monkeypatch.setattr(indexed, "_has_gpu", lambda: True)
+    monkeypatch.setattr(indexed, "DEVICE_BYTES", device_bytes)
+    source = open_source(Arrays(integer_columns(), 2), 0, Heard())
+    source.prepare()
+    cursor = source.cursor(2)
+    apply = tf.function(lambda tables: cursor.apply(lambda batch: batch, cursor.value, tables))
+
+    graph = apply.get_concrete_function(cursor.tables).graph
+
+    for table in graph.inputs[: len(cursor.tables)]:
+        assert [op.type for op in table.consumers()] == ["GatherV2"]
+        assert table.dtype in possible
+
+
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+def test_integers_that_are_packed_for_a_gpu_come_back_bit_for_bit(xla, monkeypatch):
+    monkeypatch.setattr(indexed, "_has_gpu", lambda: True)
+    source = open_source(Arrays(integer_columns(), 2), 0, Heard())
+    expected, cursor = source.peek(), source.cursor(2)
+    apply = tf.function(
+        lambda tables: cursor.apply(lambda batch: batch, cursor.value, tables)[0], jit_compile=xla
+    )
+
+    for name, column in apply(cursor.tables).items():
+        np.testing.assert_array_equal(column.numpy(), expected[name].numpy(), strict=True)
 
 
 def test_xla_compiles_one_program_for_blocks_of_any_length():

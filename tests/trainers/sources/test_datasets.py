@@ -1,7 +1,13 @@
 """What is particular to `tf.data`: shuffles, saved iterators, noise and caches."""
 
+import errno
+import fcntl
+import gc
 import math
 import os
+import signal
+import socket
+import time
 
 import numpy as np
 import pytest
@@ -9,11 +15,12 @@ import tensorflow as tf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.support.jobs import exit_code, forked, wait_until
 from tests.support.toy import rows, shuffled
 from tests.trainers.sources import jobs
 from tests.trainers.sources.reading import Run
 from trainers import set_seed
-from trainers.sources import pipeline, readers, tf_internals
+from trainers.sources import pipeline, readers, repairs, tf_internals
 from trainers.sources.batches import fingerprint
 
 Dataset = tf.data.Dataset
@@ -140,6 +147,47 @@ def test_a_file_cache_that_a_killed_run_left_unfinished_is_written_again(tmp_pat
     batches += Run(make, record).read(8)
 
     assert batches == Run(shuffled).read(5) * 2
+    assert (tmp_path / "cache.index").exists()
+
+
+def without_flock(patch, code, host):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    patch(fcntl, "flock", flock)
+    patch(socket, "gethostname", lambda: host)
+    patch(repairs, "LEASE_SECONDS", 2)
+
+
+def cached(folder):
+    return Dataset.range(5000).cache(str(folder / "cache"))
+
+
+def fill_part_of_a_cache(folder, code):
+    without_flock(setattr, code, "another machine")
+    run = Run(lambda: cached(folder))
+    run.read(2)
+    (folder / "started").touch()
+    time.sleep(3600)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_a_cache_is_left_to_a_live_job_and_taken_from_a_dead_one(
+    code, tmp_path, monkeypatch
+):
+    with forked(fill_part_of_a_cache, tmp_path, code) as process:
+        without_flock(monkeypatch.setattr, code, "this machine")
+        wait_until((tmp_path / "started").exists)
+        theirs = {*tmp_path.glob("cache_0.*")}
+        with pytest.raises(tf.errors.AlreadyExistsError):
+            Run(lambda: cached(tmp_path)).read(1)
+        gc.collect()
+        assert {*tmp_path.glob("cache_0.*")} == theirs
+        process.kill()
+        assert exit_code(process) == -signal.SIGKILL
+
+    assert Run(lambda: cached(tmp_path)).batches(5001)[-2:] == [4999, 0]
     assert (tmp_path / "cache.index").exists()
 
 

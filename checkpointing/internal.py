@@ -4,6 +4,7 @@ from checkpointing.catalog import PrunedError, despite_pruning
 from checkpointing.keep import metric_mode, mode_by_name
 from checkpointing.ranking import recorded_ranking
 from checkpointing.state.inventory import Inventory
+from checkpointing.state.packing import pack, unpack
 from checkpointing.state.snapshot import Snapshot, is_plain
 
 __all__ = [
@@ -14,5 +15,7 @@ __all__ = [
     "is_plain",
     "metric_mode",
     "mode_by_name",
+    "pack",
     "recorded_ranking",
+    "unpack",
 ]

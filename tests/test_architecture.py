@@ -54,6 +54,7 @@ ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|changes|observers|evaluat
             r"tensorflow|keras|summaries|checkpointing|trainers\.(?!datasets)\w+",
         ),
         ("trainers/models/*.py", r"trainers\.cli"),
+        ("trainers/watch/*.py", r"tensorflow|keras|torch|jax|gc|dis|trainers\.(?!watch)\w+"),
     ],
 )
 def test_imports_go_one_way(files, forbidden):

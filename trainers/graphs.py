@@ -62,23 +62,28 @@ def written_variables(graph: tf.Graph) -> list[tf.Variable]:
         for variable in graph.variables
         for copy in getattr(variable, "values", [variable])  # One for each device.
     }
-    written = [owners.get(id(outer)) for outer, inner in graph.captures if _is_written(inner)]
+    names = _written(op.node_def for op in graph.get_operations() if op.type != "Const")
+    written = [owners.get(id(outer)) for outer, inner in graph.captures if inner.op.name in names]
     return list({id(variable): variable for variable in written if variable is not None}.values())
 
 
-def _is_written(handle: tf.Tensor) -> bool:
-    if handle.dtype != tf.resource:
-        return False
-    for op in handle.consumers():
-        if is_write(op.type):
-            return True
-        if op.type == "Identity" and _is_written(op.outputs[0]):
-            return True
-        if (read_only := read_only_inputs(op)) is not None and any(
-            given is handle and index not in read_only for index, given in enumerate(op.inputs)
-        ):
-            return True
-    return False
+def written_inputs(function: Any) -> list[int]:
+    """The indices of the inputs that a `FunctionDef` may change, if they are variables."""
+    names = _written(function.node_def)
+    return [index for index, x in enumerate(function.signature.input_arg) if x.name in names]
+
+
+def _written(nodes: Iterable[Any]) -> set[str]:
+    """The names of the nodes and arguments that are passed to something that may write to them."""
+    names, copied_from = [], {}
+    for node in nodes:
+        if node.op == "Identity":
+            copied_from[node.name] = node.input[0]
+        elif (read_only := [] if is_write(node.op) else read_only_inputs(node)) is not None:
+            names += [name for index, name in enumerate(node.input) if index not in read_only]
+    for name in names:
+        names += filter(None, [copied_from.pop(name.partition(":")[0], None)])
+    return set(names)
 
 
 def _needed(nodes: Sequence[Any], results: Iterable[str], effects: Iterable[str]) -> Iterator[Any]:

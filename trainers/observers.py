@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from checkpointing import Inventory, Snapshot
 from trainers.changes.tracing import Tracer
-from trainers.checks import hook_state
 from trainers.checks.audit import EVALUATION, HOOK, Audit
+from trainers.checks.hook_state import HookState
 from trainers.console import Console
 from trainers.engine import ordered_sums
 from trainers.engine.randomness import Randomness
@@ -51,6 +51,9 @@ class Observers:
                 require_callable(name, value)
         self._source, self._randomness = source, randomness
         self._tracer, self._audit = tracer, audit
+        self._hook_state = HookState(self._hooks)
+        audit.follow(EVALUATION, self._evaluators.values())
+        audit.follow(HOOK, self._hooks)
         self._bystanders = {
             EVALUATION: Bystanders([*self._evaluators.values()], source, console),
             HOOK: Bystanders(self._hooks, source, console, keep_generators=True),
@@ -102,7 +105,7 @@ class Observers:
         found = before.inventory
         with (
             self._calling(HOOK, state, found, report.step, report.step),
-            hook_state.watching(self._hooks) as changed,
+            self._hook_state.watching() as changed,
         ):
             for hook in self._hooks:
                 hook(report)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 import keras
 import numpy as np
 
-from trainers import closures
+from trainers.watch.places import find
 
 
 class RunningMetrics(Mapping[str, keras.Variable]):
@@ -55,5 +55,5 @@ class RunningMetrics(Mapping[str, keras.Variable]):
 def _compiled_models(step: Callable, method: str) -> Iterator[keras.Model]:
     inner = inspect.unwrap(getattr(step, "func", step))
     found = [inner.__self__] if inspect.ismethod(inner) and inner.__name__ == method else []
-    found += [named.get() for named in closures.references(step) if method in named.names]
+    found += [named.get() for named in find(step) if method in named.names]
     return (x for x in found if isinstance(x, keras.Model) and x.compiled)

@@ -111,17 +111,10 @@ def reroute(tensor: tf.Tensor, replacement: tf.Tensor) -> None:
                 op._update_input(index, replacement)
 
 
-def live_variables() -> list[tf.Variable]:
-    """Every variable of this process that holds a value."""
-    # By exact class, as `assign` returns aliases and distributed variables have components.
-    kinds = ("ResourceVariable", "UninitializedVariable")
-    return [
-        candidate
-        for candidate in gc.get_objects()
-        if type(candidate).__name__ in kinds
-        and hasattr(getattr(candidate, "handle", None), "numpy")  # It is of no graph.
-        and tf.raw_ops.VarIsInitializedOp(resource=candidate.handle)
-    ]
+def variable_of(handle: tf.Tensor) -> tf.Variable | None:
+    """The variable behind a resource handle, if there is one and it is still alive."""
+    variable = getattr(handle, "_parent_trackable", lambda: None)()
+    return variable if isinstance(variable, tf.Variable) else None
 
 
 def function_library(name: str) -> list[Any]:
@@ -142,14 +135,6 @@ def forget_traces(called: Collection[str]) -> None:
             cache = vars(candidate).get("_function_cache")
             if cache and any(concrete.graph.name in names for concrete in cache.values()):
                 cache.clear()
-
-
-def running_callback() -> str | None:
-    """The token of the `tf.numpy_function` or `tf.py_function` that this thread is inside."""
-    frame = inspect.currentframe()
-    while frame and not (frame.f_code.co_name == "__call__" and "token" in frame.f_locals):
-        frame = frame.f_back
-    return frame and frame.f_locals["token"]
 
 
 def is_vectorizing() -> bool:
@@ -194,10 +179,10 @@ def unbuild(optimizer: keras.Optimizer) -> None:
     optimizer.built = False
 
 
-def read_only_inputs(op: tf.Operation) -> list[int] | None:
-    """Which resource inputs a call, branch or loop only reads; None for any other op."""
+def read_only_inputs(node: Any) -> list[int] | None:
+    """Which resource inputs the `NodeDef` of a call, branch or loop only reads; else None."""
     name = "_read_only_resource_inputs"
-    return op.get_attr(name) if name in op.node_def.attr else None
+    return list(node.attr[name].list.i) if name in node.attr else None
 
 
 def cluster_spec(strategy: tf.distribute.ParameterServerStrategy) -> tf.train.ClusterSpec:

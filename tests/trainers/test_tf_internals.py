@@ -38,4 +38,4 @@ def test_a_call_says_which_variables_it_only_reads():
 
     (call,) = (op for op in graph.get_operations() if op.type.endswith("Call"))
     assert len(call.inputs) == 2
-    assert len(tf_internals.read_only_inputs(call)) == 1
+    assert len(tf_internals.read_only_inputs(call.node_def)) == 1

@@ -1,24 +1,22 @@
 """Looks in a step and in hooks for what a restart would lose."""
 
 import contextlib
-import copy
-import random
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from checkpointing import Inventory
+from checkpointing.internal import Inventory
 from trainers import tf_internals
-from trainers.checks import draws
-from trainers.closures import Reference
 from trainers.errors import TrainingError
-from trainers.graphs import Ops, components, is_write, written_variables
-from trainers.results import as_array
+from trainers.graphs import Ops, components, is_write, written_inputs, written_variables
 from trainers.sources import Source
+from trainers.sources.reach import Reach
+from trainers.watch.generators import drawing, global_generators, own_generators
+from trainers.watch.places import Place
+from trainers.watch.values import attributes, contents
 
 _STATEFUL_RANDOM = re.compile(
     r"Random(?!Dataset|IndexShuffle|GammaGrad)|Multinomial|(Parameterized)?TruncatedNormal"
@@ -47,20 +45,14 @@ class Audit:
         self._warn = warn
         self._read: dict[int, tf.Tensor] = {}  # The handles of the step's variables, by id.
         self._checked: set[str] = set()  # Functions that evaluations and hooks have called.
+        self._global_generators: dict[str, dict[str, Any]] = {}  # By who names them.
+        self._observers: dict[str, list[Callable]] = {}
         self.written: list[tf.Variable] = []
         self.called: set[str] = set()
 
-    @contextlib.contextmanager
-    def tracing(self, references: Sequence[Reference]) -> Iterator[None]:
-        """Checks the Python that runs while a step is traced."""
-        with draws.watching() as modules, _watching_generators(references) as generators:
-            yield
-        for name in sorted(modules) + [reference.label for reference in generators]:
-            self._warn(
-                f"train_step draws from {name} only while it is traced, so the number is fixed "
-                "until a restart. Draw with tf.random or, in eager mode, from np.random or an "
-                "np.random.default_rng(seed) that is in the state."
-            )
+    def follow(self, who: str, callables: Iterable[Callable]) -> None:
+        """Tells the audit what `observer` is going to be entered for."""
+        self._observers[who] = list(callables)
 
     def read_graph(self, state: Mapping[str, Any], graph: tf.Graph, ops: Ops) -> None:
         """Checks a compiled step by its graph, which shows every branch."""
@@ -72,62 +64,55 @@ class Audit:
     @contextlib.contextmanager
     def eager_step(self, state: Mapping[str, Any]) -> Iterator[None]:
         """Checks an eager step, which may not be traceable, by what one call inside does."""
-        before = [(variable, variable.read_value()) for variable in tf_internals.live_variables()]
         with _recording() as seen:
             yield
-        self._read = {id(handle): handle for handle in seen.handles}
+        self._read = seen.handles
         self.called |= self._check_eager_ops("train_step", seen.types)
         if seen.ignores_seed:
             self._warn(
                 "train_step calls tf.image.sample_distorted_bounding_box, which in eager mode "
                 "ignores the global seed. Give it any seed= but 0."
             )
-        changed = [v for v, value in before if _bytes(value) != _bytes(v.read_value())]
-        self._check_variables(state, changed)
+        self._check_variables(state, seen.variables(seen.written | seen.written_by_calls()))
 
     @contextlib.contextmanager
-    def python_in_step(
-        self,
-        state: Mapping[str, Any],
-        references: Sequence[Reference],
-        callbacks: Collection[str],
-        data_runs_python: bool,
-    ) -> Iterator[None]:
-        """Checks the Python that one call of a step runs, eagerly or as callbacks."""
-        with draws.watching(callbacks) as modules, _watching_generators(references) as generators:
+    def python_in_step(self, state: Mapping[str, Any], places: list[Place]) -> Iterator[None]:
+        """Checks the Python that one call of a step runs, eagerly or through `numpy_function`."""
+        shared = global_generators(used_in=places) if self._source.runs_python else {}
+        with drawing(shared) as modules, drawing(own_generators(places)) as drawn_from:
             yield
-        self._check_shared_draws("train_step", modules if data_runs_python else ())
-        iterators = [r for r in references if "next" in r.names and isinstance(r.get(), Iterator)]
-        found = Inventory(state)
-        for reference in generators + iterators:
-            if not is_saved(reference, found):
-                if reference in generators:
-                    self._warn(
-                        f"train_step draws from {reference.label}, which the state lacks, so its "
-                        "sequence starts again after a restart. Add it to the state."
-                    )
-                else:
-                    self._warn_of_iterator("train_step")
+        self._check_shared_draws("train_step", modules)
+        inventory = Inventory(state)
+        for place in places:
+            if place.label in drawn_from and not is_saved(place, inventory):
+                self._warn(
+                    f"train_step draws from {place.label}, which the state lacks, so its "
+                    "sequence starts again after a restart. Add it to the state."
+                )
+            is_iterated = isinstance(place.get(), Iterator) and "next" in place.names
+            if is_iterated and not is_saved(place, inventory):
+                self._warn_of_iterator("train_step")
 
     @contextlib.contextmanager
-    def observer(self, who: str, found: Inventory, data_runs_python: bool) -> Iterator[None]:
+    def observer(self, who: str, inventory: Inventory, data_runs_python: bool) -> Iterator[None]:
         """Checks a call of `evaluate` or of the hooks."""
-        with contextlib.ExitStack() as stack, _recording() as seen:
-            modules = stack.enter_context(draws.watching()) if data_runs_python else set()
+        if data_runs_python and who not in self._global_generators:
+            places = Reach(*self._observers.get(who, ())).places
+            self._global_generators[who] = global_generators(used_in=places)
+        shared = self._global_generators[who] if data_runs_python else {}
+        with _recording() as seen, drawing(shared) as modules:
             yield
         self._check_shared_draws(who, modules)
         if new := {name for name in seen.types if name.startswith("__")} - self._checked:
             self._checked |= new
             self.called |= self._check_eager_ops(who, new)
         # A variable that is first of all assigned is scratch space, unless the step reads it.
-        lost = {key for key in seen.written if key in self._read or key not in seen.scratch}
-        if who == HOOK and lost and (lost := lost - self._saved_handles(found)):
-            variables = [v for v in tf_internals.live_variables() if id(v.handle) in lost]
-            if names := _names([v for v in variables if not v.name.startswith("summary_step")]):
-                self._warn(
-                    f"A hook changes {names}, which the state lacks, so a restart loses that. "
-                    "Add it to the state."
-                )
+        kept = {key for key in seen.written if key in self._read or key not in seen.scratch}
+        if who == HOOK and (lost := self._unsaved(seen.variables(kept), inventory)):
+            self._warn(
+                f"A hook changes {_names(lost)}, which the state lacks, so a restart loses that. "
+                "Add it to the state."
+            )
 
     def _check_shared_draws(self, who: str, modules: Collection[str]) -> None:
         for name in sorted(modules):
@@ -178,27 +163,27 @@ class Audit:
                 "of the step, so a resume cannot repeat their turns. Give the data a generator or "
                 "a layer of its own."
             )
-        saved = self._saved_handles(Inventory(state))
-        if names := _names([v for v in written if id(components(v)[0].handle) not in saved]):
+        if lost := self._unsaved(written, Inventory(state)):
             raise TrainingError(
-                f"train_step changes {names}, which the state lacks, so a restart would lose that. "
-                "Add each variable, or the layer, optimizer, metric or seed generator that owns "
-                "it, to the state."
+                f"train_step changes {_names(lost)}, which the state lacks, so a restart would "
+                "lose that. Add each variable, or the layer, optimizer, metric or seed generator "
+                "that owns it, to the state."
             )
 
-    def _saved_handles(self, found: Inventory) -> set[int]:
-        # An object with a state_dict is trusted to save the variables that it holds.
-        held = [v for owner in found.objects.values() for v in _variables_in(owner, depth=4)]
-        saved = [*found.variables.values(), *self._own, *held]
-        return {id(copy.handle) for variable in saved for copy in components(variable)}
+    def _unsaved(self, variables: list[tf.Variable], inventory: Inventory) -> list[tf.Variable]:
+        if lost := _without(variables, [*inventory.variables.values(), *self._own]):
+            # An object with a state_dict is trusted to save the variables that it holds.
+            held = contents([attributes(inventory.parts.get(key)) for key in inventory.objects])
+            lost = _without(lost, [variable for x in held for variable in _variables_of(x)])
+        return [variable for variable in lost if not variable.name.startswith("summary_step")]
 
 
-def is_saved(reference: Reference, found: Inventory) -> bool:
+def is_saved(place: Place, inventory: Inventory) -> bool:
     """Whether the state holds a value itself, or an object that is trusted to save it."""
-    value, parts = reference.get(), found.parts
-    savers = {id(parts.get(key)) for key in found.objects}
+    value, parts = place.get(), inventory.parts
+    savers = {id(parts.get(key)) for key in inventory.objects}
     is_part = any(value is part for part in parts.values())
-    return is_part or any(id(owner) in savers for owner in reference.owners)
+    return is_part or any(id(owner) in savers for owner in place.owners)
 
 
 class _Seen:
@@ -207,21 +192,39 @@ class _Seen:
     def __init__(self) -> None:
         self.types: set[str] = set()
         self.ignores_seed = False
+        self.handles: dict[int, tf.Tensor] = {}
         self.written: set[int] = set()
         self.scratch: set[int] = set()
-        self._handles: dict[int, tf.Tensor] = {}
-        self.handles = self._handles.values()
+        self._made: dict[int, tf.Tensor] = {}
+        self._calls: set[tuple[str, tuple[int, ...]]] = set()  # Functions, with their inputs.
 
     def add(self, op_type: str, inputs: Sequence, outputs: Sequence, attrs: Sequence) -> None:
         self.types.add(op_type)
         if op_type.startswith("SampleDistorted") and not attrs[attrs.index("seed") + 1]:
             self.ignores_seed = True
-        if inputs and getattr(inputs[0], "dtype", None) is tf.resource:
-            if (key := id(inputs[0])) not in self._handles and op_type == "AssignVariableOp":
-                self.scratch.add(key)
-            self._handles[key] = inputs[0]
-            if is_write(op_type):
-                self.written.add(key)
+        handles = {id(x): x for x in inputs if getattr(x, "dtype", None) is tf.resource}
+        if op_type == "VarHandleOp":
+            self._made[id(outputs[0])] = outputs[0]
+        elif op_type == "AssignVariableOp":
+            self.scratch |= handles.keys() - self.handles.keys()
+        elif op_type.startswith("__"):
+            self._calls.add((op_type, tuple(id(x) * (id(x) in handles) for x in inputs)))
+        self.handles |= handles
+        self.written |= handles.keys() if is_write(op_type) else set()
+
+    def written_by_calls(self) -> set[int]:
+        """The variables that the compiled functions which were called may have changed."""
+        return {
+            inputs[index]
+            for name, inputs in self._calls
+            for function in tf_internals.function_library(name)[:1]
+            for index in written_inputs(function)
+        }
+
+    def variables(self, keys: Collection[int]) -> list[tf.Variable]:
+        """The variables with these ids, but for those that the code has only just made."""
+        handles = [x for key, x in self.handles.items() if key in keys and key not in self._made]
+        return [v for v in map(tf_internals.variable_of, handles) if v is not None]
 
 
 @contextlib.contextmanager
@@ -236,43 +239,21 @@ def _recording() -> Iterator[_Seen]:
         yield seen
 
 
-@contextlib.contextmanager
-def _watching_generators(references: Sequence[Reference]) -> Iterator[list[Reference]]:
-    """Collects the generators of NumPy and Python, among the step's values, that move inside."""
-
-    def position(generator: Any) -> Any:
-        return copy.deepcopy(generator).random()
-
-    kinds = np.random.Generator | np.random.RandomState | random.Random
-    generators = {
-        id(r.get()): (r, position(r.get()))
-        for r in references
-        if isinstance(r.get(), kinds) and not isinstance(r.get(), random.SystemRandom)
-    }
-    moved: list[Reference] = []
-    yield moved
-    moved += [r for r, before in generators.values() if position(r.get()) != before]
-
-
 def _names(variables: list[tf.Variable]) -> str:
     names = [f"{v.name.removesuffix(':0')} {tuple(v.shape)}" for v in variables[:_NAMES_SHOWN]]
     more = f" and {len(variables) - len(names)} more" if len(variables) > len(names) else ""
     return ", ".join(names) + more
 
 
-def _bytes(value: tf.Tensor) -> Any:
-    array = as_array(value)
-    return array.tolist() if array.dtype.hasobject else array.tobytes()
+def _without(variables: list[tf.Variable], others: list[tf.Variable]) -> list[tf.Variable]:
+    handles = {id(copy.handle) for v in (others if variables else ()) for copy in components(v)}
+    return [variable for variable in variables if id(components(variable)[0].handle) not in handles]
 
 
-def _variables_in(value: Any, depth: int) -> Iterator[tf.Variable]:
-    if isinstance(value, tf.Variable | keras.Variable):
-        yield value.value if isinstance(value, keras.Variable) else value
-    elif isinstance(value, tf.random.Generator):
-        yield value.state
-    elif isinstance(variables := getattr(value, "variables", None), list | tuple):
-        yield from _variables_in(variables, depth=1)
-    elif depth:
-        contents = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for part in value if isinstance(value, list | tuple) else list(contents.values()):
-            yield from _variables_in(part, depth - 1)
+def _variables_of(value: Any) -> list[tf.Variable]:
+    if isinstance(value, tf.random.Generator | keras.random.SeedGenerator):
+        value = value.state
+    has_some = isinstance(value, keras.Layer | keras.Optimizer | keras.Metric | tf.Module)
+    parts = value.variables if has_some else [value]
+    parts = [part.value if isinstance(part, keras.Variable) else part for part in parts]
+    return [part for part in parts if isinstance(part, tf.Variable)]

@@ -76,7 +76,7 @@ def _replaces_ops() -> bool:
 
 def _finds_variables() -> bool:
     variable = tf.Variable(0.0)
-    return any(found is variable for found in tf_internals.live_variables())
+    return tf_internals.variable_of(variable.handle) is variable
 
 
 def _traces_again() -> bool:

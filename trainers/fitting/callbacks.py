@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -22,9 +21,8 @@ from keras.callbacks import (
 )
 
 from trainers.fitting import files, keras_internals
-from trainers.fitting.attributes import Attributes
+from trainers.fitting.callback_state import CallbackState
 from trainers.fitting.steps import Logs
-from trainers.fitting.surroundings import Surroundings
 from trainers.folder import RunFolder
 
 _BATCH_BEGIN = ("on_batch_begin", "on_train_batch_begin")
@@ -37,7 +35,7 @@ def checked(callbacks: Any, logdir: str | None) -> list[Callback]:
     """The user's `callbacks` argument as a list, without those that `fit` stands in for."""
     if isinstance(callbacks, CallbackList):
         callbacks = callbacks.callbacks
-    found = []
+    kept = []
     for callback in keras.tree.flatten(callbacks or []):
         if not isinstance(callback, Callback):
             raise TypeError(f"callbacks holds {callback!r}; give keras.callbacks.Callback objects.")
@@ -47,14 +45,14 @@ def checked(callbacks: Any, logdir: str | None) -> list[Callback]:
                 "Remove the callback, or give it another log_dir."
             )
         if not isinstance(callback, BackupAndRestore):
-            found.append(callback)
+            kept.append(callback)
         elif logdir:
             warnings.warn(f"BackupAndRestore is not used: fit saves in {logdir}.", stacklevel=3)
         else:
             raise ValueError(
                 "fit saves and resumes by itself; replace BackupAndRestore by logdir=."
             )
-    return found
+    return kept
 
 
 def _is_same(folder: str, other: str) -> bool:
@@ -93,12 +91,7 @@ class Callbacks:
         self.want_test_batches = any(_listens(x, _TEST_BATCH) for x in others)
         self._best_files = files.BestFiles(self._all, folder)
         self._named = _by_name(self._all)
-        self._attributes = {
-            name: Attributes(callback, _not_state(callback))
-            for name, callback in self._named.items()
-            if callback not in self._bars
-        }
-        self._surroundings: dict[str, Surroundings] = {}
+        self._states = {k: CallbackState(x) for k, x in self._named.items() if x in others}
         self._warned: set[str] = set()
         for swap in self._of(SwapEMAWeights):
             # In what it takes for the last epoch, it drops weights that a longer run would need.
@@ -106,12 +99,12 @@ class Callbacks:
 
     @property
     def name_variables(self) -> bool:
-        return any(outside.names_variables for outside in self._surroundings.values())
+        return any(state.names_variables for state in self._states.values())
 
     @property
     def have_set_values(self) -> bool:
         """Whether one has changed a value outside itself, which the data may read."""
-        return any(outside.has_set_values for outside in self._surroundings.values())
+        return any(state.has_set_values for state in self._states.values())
 
     def need_first_save(self, *, follows: bool) -> bool:
         """Whether a restart could not start afresh once they have written.
@@ -125,8 +118,8 @@ class Callbacks:
     def call(self, hook: str, *args: Any) -> None:
         """Calls a method of each callback. They share the logs, and may add to them."""
         for name, callback in self._named.items():
-            outside = self._surroundings.get(name)
-            with outside.watching() if outside else contextlib.nullcontext():
+            state = self._states.get(name)
+            with state.outside.watching() if state else contextlib.nullcontext():
                 getattr(callback, hook)(*args)
         self._best_files.note()
 
@@ -141,12 +134,8 @@ class Callbacks:
         for name, callback in self._named.items():
             if not (isinstance(callback, CSVLogger) and name in saved):
                 callback.on_train_begin(logs)
-        for name, attributes in self._attributes.items():
-            attributes.prepare()
-            if not _has_state_dict(self._named[name]):
-                self._surroundings[name] = Surroundings(self._named[name])
-                if "outside" in saved.get(name, ()):  # Now too, as the data is opened next.
-                    self._surroundings[name].load_state_dict(saved[name]["outside"])
+        for name, state in self._states.items():
+            state.begin(saved.get(name, {}))
 
     def end(self, logs: Logs | None, *, in_last_epoch: bool) -> None:
         """Leaves the model as `Model.fit` would. None of this is saved."""
@@ -166,64 +155,45 @@ class Callbacks:
     @contextlib.contextmanager
     def undone_on(self, error: type[BaseException], known: set[int]) -> Iterator[None]:
         """Puts back what a validation has changed, if that is cut short."""
-        names = [name for name in self._attributes if _listens(self._named[name], _TEST)]
-        before = {name: self._state_of(name, known, unchanged_too=True) for name in names}
+        states = [x for name, x in self._states.items() if _listens(self._named[name], _TEST)]
+        before = [(state, state.state_dict(known, everything=True)) for state in states]
         try:
             yield
         except error:
-            for name, state in before.items():
-                self._load(name, state)
+            for state, saved in before:
+                state.load_state_dict(saved)
             raise
 
     @contextlib.contextmanager
     def keeping_surroundings(self, known: set[int]) -> Iterator[None]:
         """For data that repeats its own changes to something that a callback changes too."""
-        before = [(x, x.state_dict(known)) for x in self._surroundings.values() if x.has_set_values]
+        watches = [state.outside for state in self._states.values() if state.has_set_values]
+        before = [(watch, watch.state_dict(known)) for watch in watches]
         yield
-        for outside, state in before:
-            outside.load_state_dict(state)
+        for watch, saved in before:
+            watch.load_state_dict(saved)
 
     def state_dict(self, known: set[int]) -> dict[str, Any]:
         """Leaves out the variables and generators whose ids are `known`."""
-        return {name: self._state_of(name, known) for name in self._attributes}
+        saved = {name: state.state_dict(known) for name, state in self._states.items()}
+        for name, state in saved.items():
+            if isinstance(callback := self._named[name], CSVLogger):
+                state["file"] = np.frombuffer(files.read_csv(callback), np.uint8)
+            if (lost := state.pop("lost")) and name not in self._warned:
+                self._warned.add(name)
+                self._warn(
+                    f"The callback {name} changes {', '.join(lost)}, which cannot be saved, so a "
+                    "restart would lose that. Keep numbers, arrays, lists and dicts in attributes "
+                    "of a Callback, or give it state_dict and load_state_dict."
+                )
+        return saved
 
     def load_state_dict(self, saved: Mapping[str, Any], next_epoch: int) -> None:
-        for name, callback in self._named.items():
-            if name in saved:
-                if isinstance(callback, CSVLogger):
-                    files.resume_csv(callback, saved[name]["file"].tobytes(), next_epoch)
-                self._load(name, saved[name])
+        for name in filter(saved.__contains__, self._states):
+            if isinstance(callback := self._named[name], CSVLogger):
+                files.resume_csv(callback, saved[name]["file"].tobytes(), next_epoch)
+            self._states[name].load_state_dict(saved[name])
         self._best_files.resume()
-
-    def _state_of(
-        self, name: str, known: set[int], *, unchanged_too: bool = False
-    ) -> dict[str, Any]:
-        callback = self._named[name]
-        if _has_state_dict(callback):
-            state = {"own": copy.deepcopy(callback.state_dict())}
-        else:
-            state = self._attributes[name].state_dict(known, unchanged_too=unchanged_too)
-            state["outside"] = self._surroundings[name].state_dict(known)
-            state["lost"] += state["outside"].pop("lost")
-        if isinstance(callback, CSVLogger):
-            state["file"] = np.frombuffer(files.read_csv(callback), np.uint8)
-        if (lost := state.pop("lost", ())) and name not in self._warned:
-            self._warned.add(name)
-            self._warn(
-                f"The callback {name} changes {', '.join(lost)}, which cannot be saved, so a "
-                "restart would lose that. Keep numbers, arrays, lists and dicts in attributes of "
-                "a Callback, or give it state_dict and load_state_dict."
-            )
-        return state
-
-    def _load(self, name: str, state: Mapping[str, Any]) -> None:
-        callback = self._named[name]
-        if "own" not in state:
-            self._attributes[name].load_state_dict(state)
-        elif _has_state_dict(callback):
-            callback.load_state_dict(state["own"])
-        if "outside" in state and name in self._surroundings:
-            self._surroundings[name].load_state_dict(state["outside"])
 
     def _of(self, kind: Any) -> list[Any]:
         return [callback for callback in self._all if isinstance(callback, kind)]
@@ -237,15 +207,6 @@ def _by_name(callbacks: list[Callback]) -> dict[str, Any]:
         seen[name := type(callback).__name__] += 1
         named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = callback
     return named
-
-
-def _has_state_dict(callback: Callback) -> bool:
-    return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
-
-
-def _not_state(callback: Callback) -> set[str]:
-    found = keras_internals.NOT_STATE.items()
-    return set().union(*(names for kind, names in found if isinstance(callback, kind)))
 
 
 def _listens(callback: Callback, hooks: tuple[str, ...]) -> bool:

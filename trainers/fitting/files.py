@@ -23,16 +23,16 @@ def read_csv(logger: keras.callbacks.CSVLogger) -> bytes:
 
 def resume_csv(logger: keras.callbacks.CSVLogger, saved: bytes, next_epoch: int) -> None:
     """Has a CSVLogger go on from the content that its file had at a checkpoint."""
-    content = found = read_csv(logger)
-    if not logger.append or saved.startswith(found):
+    content = on_disk = read_csv(logger)
+    if not logger.append or saved.startswith(on_disk):
         content = saved
-    elif found.startswith(saved):  # Other runs may have appended to it too.
-        rows = found[len(saved) :].splitlines(keepends=True)
+    elif on_disk.startswith(saved):  # Other runs may have appended to it too.
+        rows = on_disk[len(saved) :].splitlines(keepends=True)
         header = [rows.pop(0)] if not saved else []
         while rows and rows[0].startswith(f"{next_epoch}{logger.sep}".encode()):
             rows, next_epoch = rows[1:], next_epoch + 1
         content = b"".join([saved, *header, *rows])
-    if content != found:
+    if content != on_disk:
         with tf.io.gfile.GFile(logger.filename, "wb") as file:
             file.write(content)
     append, logger.append = logger.append, True

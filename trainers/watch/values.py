@@ -1,0 +1,110 @@
+"""What is inside a value, and whether that is still the same."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import types
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trainers.watch.code import LIBRARIES, is_users, package_of
+
+ABSENT: Any = object()
+"""The value of a variable that has not been assigned."""
+
+ATOMS = (int, float, str, bytes, types.NoneType, np.generic)
+CONTAINERS = (list, tuple, dict, set, collections.deque)
+_QUICK_VALUES = 256
+_QUICK_NUMBERS = 4096
+
+
+def attributes(owner: Any) -> dict[str, Any]:
+    """An object's own attributes, in its `__dict__` or in slots. None of its code is run."""
+    values = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        values.update(object.__getattribute__(owner, "__dict__"))
+    for cls in type(owner).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    values[name] = slot.__get__(owner)
+    return values
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute, even of a frozen object or of one that tracks what is assigned to it."""
+    (setattr if isinstance(owner, type) else object.__setattr__)(owner, name, value)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_helper(cls: type) -> bool:
+    """Whether a class is wholly the user's. A library looks after a subclass such as a layer."""
+    is_derived = any(package_of(base.__module__) in LIBRARIES for base in cls.__mro__)
+    return cls is types.SimpleNamespace or (is_users(cls.__module__) and not is_derived)
+
+
+def contents(value: Any, *, quick: bool = False) -> list[Any]:
+    """`value`, and all that is in its containers and helpers. If `quick`, a sample of that."""
+    values, opened = [value], set()
+    for part in values:  # It grows while it is read.
+        if quick and len(values) > _QUICK_VALUES:
+            break
+        if not isinstance(part, ATOMS) and id(part) not in opened:
+            opened.add(id(part))
+            if is_helper(part.__class__):
+                values += itertools.chain(*attributes(part).items())
+            for items in _items(part):
+                is_long = quick and len(items) > _QUICK_VALUES
+                values += _ends(items) if is_long else items
+    return values
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return [value.keys(), value.values()]
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return [list(value.flat[:_QUICK_NUMBERS])]
+    return [value] if isinstance(value, CONTAINERS) else []
+
+
+def _ends(items: Any) -> list[Any]:
+    """The first items and the last, where a container usually changes."""
+    ends = [items] if isinstance(items, set) else [items, reversed(items)]
+    return [item for end in ends for item in itertools.islice(end, 32)]
+
+
+def fingerprint(value: Any, *, quick: bool = False) -> Any:
+    """Something that stays equal for as long as `value` is unchanged. A number is its own.
+
+    Data is compared by value, and any other object, such as a layer or a tensor, by identity.
+
+    Args:
+        quick: Take a bounded time, by looking only at a sample of a large value.
+    """
+    if value is ABSENT or isinstance(value, ATOMS):
+        return _outline(value, quick)
+    return [_outline(part, quick) for part in contents(value, quick=quick)]
+
+
+def _outline(value: Any, quick: bool) -> Any:
+    """The fingerprint of a value without its `contents`."""
+    if isinstance(value, ATOMS):
+        value = value.item() if isinstance(value, np.generic) else value
+        return value if value == value else ("nan",)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        numbers = value.flat[:: value.size // _QUICK_NUMBERS + 1] if quick else value
+        data = np.ascontiguousarray(numbers).reshape(-1).view(np.uint8).data
+        return value.shape, value.dtype, zlib.crc32(data)
+    if isinstance(value, CONTAINERS):
+        return value.__class__, len(value)
+    # Holding the object keeps its id from being reused. Equal ids spare it a call of `==`.
+    return value.__class__ if is_helper(value.__class__) else (id(value), value)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """The labels that have a fingerprint on both sides, and not the same one."""
+    return [label for label in before if label in after and before[label] != after[label]]

@@ -82,7 +82,7 @@ def test_no_imports_form_a_circle():
 def test_across_packages_only_public_names_are_used():
     public = {
         f"{package}.{name}"
-        for package in (*PACKAGES[:2], "checkpointing.internal")
+        for package in (*PACKAGES[:2], "checkpointing.internal", "summaries.internal")
         for name in importlib.import_module(package).__all__
     }
     used = [pair for pair in imports("trainers/**/*.py") if pair[1].startswith(PACKAGES[:2])]

@@ -13,7 +13,7 @@ from summaries import SummaryWriter, open_folder, read_run, read_runs, thin_runs
 from summaries.folders import remote
 from tests.support.toy import steps_of, toy
 from trainers import fork
-from trainers.folder import RunFolder
+from trainers.run.folder import RunFolder
 
 fsspec = pytest.importorskip("fsspec")
 memory = pytest.importorskip("fsspec.implementations.memory")

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from trainers.errors import NonFiniteError, ResumeWarning, TrainingError
     from trainers.evaluator import Evaluator
     from trainers.fitting import fit
+    from trainers.folders.fork import fork
     from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
     from trainers.report import Report
-    from trainers.runs.fork import fork
     from trainers.seeding import set_seed
     from trainers.sources import Arrays
     from trainers.trainer import Trainer
@@ -42,7 +42,7 @@ _MODULES = {
     "engine.replicas": ("replica_loss",),
     "errors": ("NonFiniteError", "ResumeWarning", "TrainingError"),
     "fitting": ("fit",),
-    "runs.fork": ("fork",),
+    "folders.fork": ("fork",),
     "sources": ("Arrays",),
     "evaluator": ("Evaluator",),
     "hooks": ("EarlyStopping", "ProfilerWindow", "ReduceLROnPlateau", "WeightHistograms"),

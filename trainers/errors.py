@@ -1,12 +1,26 @@
 """What the Trainer raises and warns of."""
 
+from summaries import mask_urls
+
 
 class TrainingError(RuntimeError):
-    """The run cannot start or go on as it is."""
+    """The run cannot start or go on as it is. Its `str` is the problem, then the remedy.
+
+    Attributes:
+        problem: What went wrong.
+        remedy: What to do about it; empty if the problem says all. A caller may replace it.
+    """
+
+    def __init__(self, problem: str = "", remedy: str = "") -> None:
+        self.problem, self.remedy = mask_urls(problem), remedy
+        super().__init__(self.problem)
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.remedy}".rstrip()
 
 
 class NonFiniteError(TrainingError):
-    """The step returned NaN or infinity, or left it in a trainable variable.
+    """The step returned NaN or infinity, or left it in the state.
 
     Attributes:
         step: The update that returned it, or after which the variable was checked.

@@ -4,21 +4,29 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainers.engine.blocks import Block
+from trainers.engine.engine import Engine
+from trainers.engine.evaluation import EvaluationLoop
 from trainers.engine.placement import Placement
 from trainers.engine.replicas import batch_size
-from trainers.engine.step import compile_step
 from trainers.engine.strategies import place
 from trainers.results import as_floats, as_tensors
-from trainers.running_metrics import RunningMetrics
+from trainers.running_metrics import RunningMetrics, directions
 from trainers.seeding import keeping_generators
 from trainers.sources import Passes
+from trainers.watch.places import find
+
+_WEIGHT = "(weight)"
+_NOTHING = "so there is nothing to average"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,59 +100,51 @@ class Evaluator:
         )
         self._before = before
         self._placement = strategy and place(strategy, "graph", math.inf)
-        self._compiled: dict[tuple[str, Placement], Callable] = {}
+        self._loops: dict[tuple[str, Placement], tuple[EvaluationLoop, RunningMetrics]] = {}
         self._revision = 0
 
     @keeping_generators()
     def __call__(self) -> dict[str, float]:
         now = _context.get(_ALONE)
         placement = self._placement or now.placement
-        if now is not _ALONE and now.revision != self._revision:
-            self._compiled, self._revision = {}, now.revision
-        if (key := (now.mode, placement)) not in self._compiled:
-            self._compiled[key] = self._compile(*key)
+        self._revision = self._revision if now is _ALONE else now.revision
+        if (now.mode, placement) not in self._loops:
+            engine = Engine(placement.summed(self._weighed), now.mode, placement)
+            running = RunningMetrics(self._step, "test_step")
+            self._loops[now.mode, placement] = EvaluationLoop(engine, placement), running
+        loop, running = self._loops[now.mode, placement]
         if self._before:
             self._before()
-        running = RunningMetrics(self._step, "test_step")
-        running.reset()
-        for metric in self._metrics.values():
-            metric.reset_state()
 
-        sums: dict[str, float] = collections.defaultdict(float)
-        total, count = 0.0, 0
-        # Keras's metrics read, add and assign, so workers would overwrite each other's updates.
-        in_turn = bool(self._metrics)
-        with self._passes.reading(now.number) as batches:
-            for weighted, weight in placement.map(self._compiled[key], batches, in_turn=in_turn):
-                now.between_batches()
-                total, count = total + float(weight), count + 1
-                for name, value in weighted.items():
-                    sums[name] += float(value)
-        if not count or (sums and not total):
-            found = "a total weight of 0" if count else "no batches"
-            raise ValueError(f"The Evaluator's data has {found}, so there is nothing to average.")
-        means = {name: value / total for name, value in sums.items()}
-        return running.correct(means) | self._read_metrics()
+        with self._passes.reading(now.number) as source:
+            if source.between_epochs:
+                raise ValueError(f"The Evaluator's data has no batches, {_NOTHING}.")
+            if loop.prepare(source, self._revision):
+                running.follow(loop.engine.function)
+            running.reset()
+            for metric in self._metrics.values():
+                metric.reset_state()
+            # Keras's metrics read, add and assign, so workers would overwrite each other's updates.
+            size = 1 if self._metrics and placement.is_remote else None
+            means = _average(loop.blocks(source, now.between_batches, size), running)
+        return running.compiled.correct(means) | self._read_metrics()
 
-    def _compile(self, mode: str, placement: Placement) -> Callable:
-        def weighed(batch: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-            results = as_tensors(self._step(batch), "The Evaluator's step")
-            weight = tf.cast(self._weigh(batch, results), tf.float64)
-            # A replica without examples has a mean of NaN and a weight of 0.
-            return {k: tf.math.multiply_no_nan(v, weight) for k, v in results.items()}, weight
+    def _directions(self) -> dict[str, str]:
+        """Whether the "min" or the "max" of each of its Keras metrics is best."""
+        return directions((place.get() for place in find(self._step)), self._metrics)
 
-        step = compile_step(placement.summed(weighed), mode)
-        if mode == "eager" or placement.is_remote or self._passes.spec is None:
-            return step
-        # One graph for all of the dataset's shapes.
-        return step.get_concrete_function(self._passes.spec)  # type: ignore[attr-defined]
-
-    def _weigh(self, batch: Any, results: dict[str, tf.Tensor]) -> Any:
+    def _weighed(self, batch: Any) -> dict[str, tf.Tensor]:
+        """The step's results, each times the weight of the batch, and that weight."""
+        results = as_tensors(self._step(batch), "The Evaluator's step")
         if not isinstance(self._weight, str):
-            return (self._weight or batch_size)(batch)
-        if self._weight not in results:
+            weight = tf.cast((self._weight or batch_size)(batch), tf.float64)
+        elif self._weight in results:
+            weight = results.pop(self._weight)
+        else:
             raise ValueError(f"weight is {self._weight!r}, but the step returns {list(results)}.")
-        return results.pop(self._weight)
+        # A replica without examples has a mean of NaN and a weight of 0.
+        weighted = {key: tf.math.multiply_no_nan(value, weight) for key, value in results.items()}
+        return weighted | {_WEIGHT: weight}
 
     def _read_metrics(self) -> dict[str, float]:
         values: dict[str, float] = {}
@@ -152,3 +152,21 @@ class Evaluator:
             result = metric.result()
             values |= as_floats(result if isinstance(result, Mapping) else {name: result}, name)
         return values
+
+
+def _average(blocks: Iterable[Block], running: RunningMetrics) -> dict[str, float]:
+    """The weighted mean of each result, or the last value of one that is a running mean."""
+    sums: dict[str, float] = collections.defaultdict(float)
+    latest: dict[str, list[float]] = {}
+    averaged: set[str] = set()
+    for _, results in blocks:
+        for name, values in results.items():
+            sums[name] = functools.reduce(operator.add, values, sums[name])
+        if weight := results[_WEIGHT][-1]:
+            latest = {name: [values[-1] / weight] for name, values in results.items()}
+            averaged |= latest.keys() - running.running_keys(latest)
+    total = sums.pop(_WEIGHT)
+    if sums and not total:
+        raise ValueError(f"The Evaluator's data has a total weight of 0, {_NOTHING}.")
+    means = {name: value / total for name, value in sums.items()}
+    return means | {name: latest[name][0] for name in (sums.keys() & latest.keys()) - averaged}

@@ -7,20 +7,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainers.report import Report
+from checkpointing.internal import metric_mode
+from trainers.report import Report, direction
 
 
 class _Plateau:
     """Counts how often in a row a metric has failed to improve."""
 
-    def __init__(self, metric: str, patience: int, mode: str, min_delta: float) -> None:
-        if mode not in ("min", "max"):
+    def __init__(self, metric: str, patience: int, mode: str | None, min_delta: float) -> None:
+        if mode not in ("min", "max", None):
             raise ValueError(f'mode is {mode!r}; use "min" or "max".')
         if patience < 0:
             raise ValueError(f"patience is {patience}; give a number of evaluations, 0 or more.")
         self._metric = metric
         self._patience = patience
-        self._sign = 1 if mode == "min" else -1
+        self._mode = mode
         self._min_delta = abs(min_delta)
         self._lowest = math.inf
         self._waited = 0
@@ -33,10 +34,13 @@ class _Plateau:
 
     def _patience_runs_out(self, report: Report) -> bool:
         value = report.metric(self._metric)
+        if self._mode is None:
+            self._mode = metric_mode(self._metric, direction(self._metric, report._directions()))
         if value is None or report.provisional:
             return False
-        if self._sign * value < self._lowest - self._min_delta:
-            self._lowest, self._waited = self._sign * value, 0
+        loss = value if self._mode == "min" else -value
+        if loss < self._lowest - self._min_delta:
+            self._lowest, self._waited = loss, 0
             return False
         self._waited += 1
         if self._waited < self._patience:
@@ -46,10 +50,14 @@ class _Plateau:
 
 
 class EarlyStopping(_Plateau):
-    """Stops the run when `metric` has not improved for `patience` evaluations in a row."""
+    """Stops the run when `metric` has not improved for `patience` evaluations in a row.
+
+    `mode` says whether its "min" or its "max" is best. By default that follows from the Keras metric
+    of that name, or else from the name, as for `Keep`.
+    """
 
     def __init__(
-        self, metric: str, patience: int, mode: str = "min", *, min_delta: float = 0.0
+        self, metric: str, patience: int, mode: str | None = None, *, min_delta: float = 0.0
     ) -> None:
         super().__init__(metric, patience, mode, min_delta)
 
@@ -71,7 +79,7 @@ class ReduceLROnPlateau(_Plateau):
         metric: str,
         factor: float,
         patience: int,
-        mode: str = "min",
+        mode: str | None = None,
         *,
         min_delta: float = 0.0,
         min_rate: float = 0.0,
@@ -126,7 +134,7 @@ class ProfilerWindow:
             self.close()
         elif report.step >= self._start and not (self._recording or report.provisional):
             if report.logdir is None or "://" in report.logdir:
-                raise ValueError(f"logdir is {report.logdir}; a profile needs a local folder.")
+                raise ValueError("A profile needs a local folder as the run's logdir.")
             tf.profiler.experimental.start(os.path.join(report.logdir, "profile"))
             self._recording = True
 

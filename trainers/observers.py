@@ -7,20 +7,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpointing import Inventory, Snapshot
-from trainers.changes.tracing import Tracer
-from trainers.checks.audit import EVALUATION, HOOK, Audit
+from checkpointing.internal import Inventory
+from trainers.checks.audit import EVALUATION, HOOK
 from trainers.checks.hook_state import HookState
-from trainers.console import Console
 from trainers.engine import ordered_sums
-from trainers.engine.randomness import Randomness
-from trainers.evaluator import EvaluationContext
+from trainers.evaluator import EvaluationContext, Evaluator
 from trainers.report import Hook, Report
 from trainers.results import as_floats
-from trainers.sources import Bystanders, Source
+from trainers.run.run import Run
+from trainers.sources import Bystanders
+from trainers.stepper import Stepper
 
 Evaluate = Callable[[], Mapping[str, Any] | None]
-State = Mapping[str, Any]
 
 
 class Observers:
@@ -28,7 +26,6 @@ class Observers:
 
     Attributes:
         evaluates: There is an evaluator.
-        has_hooks: There is a hook.
         names: Those of the evaluators and the hooks.
     """
 
@@ -36,11 +33,8 @@ class Observers:
         self,
         evaluate: Evaluate | Mapping[str, Evaluate] | None,
         hooks: Iterable[Hook],
-        source: Source,
-        randomness: Randomness,
-        tracer: Tracer,
-        audit: Audit,
-        console: Console,
+        run: Run,
+        stepper: Stepper,
     ) -> None:
         self._evaluators: dict[str, Any] = {} if evaluate is None else {"": evaluate}
         if isinstance(evaluate, Mapping):
@@ -49,62 +43,61 @@ class Observers:
         for name, values in {"evaluate": self._evaluators.values(), "hooks": self._hooks}.items():
             for value in values:
                 require_callable(name, value)
-        self._source, self._randomness = source, randomness
-        self._tracer, self._audit = tracer, audit
+        self._run, self._stepper = run, stepper
         self._hook_state = HookState(self._hooks)
-        audit.follow(EVALUATION, self._evaluators.values())
-        audit.follow(HOOK, self._hooks)
+        stepper.audit.follow(EVALUATION, self._evaluators.values())
+        stepper.audit.follow(HOOK, self._hooks)
         self._bystanders = {
-            EVALUATION: Bystanders([*self._evaluators.values()], source, console),
-            HOOK: Bystanders(self._hooks, source, console, keep_generators=True),
+            EVALUATION: Bystanders([*self._evaluators.values()], run.source, run.console),
+            HOOK: Bystanders(self._hooks, run.source, run.console, keep_generators=True),
         }
-        self.evaluates, self.has_hooks = bool(self._evaluators), bool(self._hooks)
+        self.evaluates = bool(self._evaluators)
         self.names = [*self._evaluators, *map(_name, self._hooks)]
 
     def hook_states(self) -> dict[str, list[Hook]]:
         """The hooks that have state. They go by class, so that others can come and go."""
-        found = collections.defaultdict(list)
+        by_class = collections.defaultdict(list)
         for hook in self._hooks:
             if hasattr(hook, "state_dict") or isinstance(hook, tf.Module):
-                found[type(hook).__name__].append(hook)
-        return dict(found)
+                by_class[type(hook).__name__].append(hook)
+        return dict(by_class)
 
-    def snapshot(self, state: State, *, only_random: bool = False) -> Snapshot:
-        """Leaves out what the data's threads own, since they go on meanwhile."""
-        return Snapshot(state, only_random, skip=self._source.shared)
+    def directions(self) -> dict[str, str]:
+        """Whether the "min" or the "max" of each of the Evaluators' Keras metrics is best."""
+        evaluators = [x for x in self._evaluators.values() if isinstance(x, Evaluator)]
+        return {name: mode for x in evaluators for name, mode in x._directions().items()}
 
-    def evaluate(
-        self,
-        state: State,
-        step: int,
-        context: EvaluationContext,
-        abandoning: Callable[[], contextlib.AbstractContextManager],
-    ) -> dict[str, float]:
+    def evaluate(self) -> dict[str, float]:
         """Calls each evaluator, and undoes what it has changed."""
-        results: dict[str, float] = {}
+        run, stepper, results = self._run, self._stepper, {}
+        number = run.progress.evaluations
+        context = EvaluationContext(run.mode, stepper.placement, number, run.poll_signals)
+        stepper.publish_step()
         for prefix, evaluate in self._evaluators.items():
             # Even with training=False, Keras's recurrent layers advance their dropout seeds.
-            before = self.snapshot(state)
+            before = stepper.snapshot()
             try:
                 with (
-                    self._calling(EVALUATION, state, before.inventory, step, context.number),
-                    context.entered(self._tracer.revision),
-                    abandoning(),
+                    self._calling(EVALUATION, before.inventory, number),
+                    context.entered(stepper.tracer.revision),
+                    run.signals.abandoning(),
                 ):
-                    found = as_floats(evaluate(), "evaluate")
+                    scores = as_floats(evaluate(), "evaluate")
             except BaseException:
                 before.restore()
                 raise
             before.restore(writers=False)
-            results |= {prefix + key: value for key, value in found.items()}
+            results |= {prefix + key: value for key, value in scores.items()}
         return results
 
-    def call_hooks(self, state: State, report: Report) -> str | None:
+    def call_hooks(self, report: Report) -> str | None:
         """Returns the name of the hook that has stopped the run, if one has."""
-        before, stopped_by = self.snapshot(state, only_random=True), None
-        found = before.inventory
+        if not self._hooks:
+            return None
+        self._stepper.publish_step()
+        before, stopped_by = self._stepper.snapshot(only_random=True), None
         with (
-            self._calling(HOOK, state, found, report.step, report.step),
+            self._calling(HOOK, before.inventory, report.step),
             self._hook_state.watching() as changed,
         ):
             for hook in self._hooks:
@@ -112,7 +105,8 @@ class Observers:
                 stopped_by = stopped_by or (_name(hook) if report.stopped else None)
         before.restore()
         if changed:
-            self._tracer.warn_if_unsaved(HOOK, [part.label for part in changed], found, changed)
+            labels = [place.label for place in changed]
+            self._stepper.tracer.warn_if_unsaved(HOOK, labels, before.inventory, changed)
         return stopped_by
 
     def close(self) -> None:
@@ -120,20 +114,15 @@ class Observers:
             getattr(hook, "close", lambda: None)()
 
     @contextlib.contextmanager
-    def _calling(
-        self, who: str, state: State, found: Inventory, step: int, number: int
-    ) -> Iterator[None]:
-        threads_draw = self._source.runs_python
-        self._tracer.notice_steps(found)
-        self._tracer.notice(state, found)
+    def _calling(self, who: str, inventory: Inventory, number: int) -> Iterator[None]:
+        stepper = self._stepper
         with (
-            self._bystanders[who].called(number, found.variables.values()),
+            stepper.calling(who, who, self._run.progress.step, inventory),
+            self._bystanders[who].called(number, inventory.variables.values()),
             ordered_sums.while_running(),
-            self._randomness.seeded(who, step, host=not threads_draw),
-            self._audit.observer(who, found, threads_draw),
+            stepper.audit.observer(who, inventory, self._run.source.runs_python),
         ):
             yield
-        self._tracer.notice_observer(who, state, found)
 
 
 def require_callable(name: str, value: Any) -> None:

@@ -1,7 +1,9 @@
 """What hooks are given, and what `Trainer.train` returns."""
 
 import dataclasses
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from summaries import SummaryWriter
 
@@ -31,12 +33,13 @@ class Report:
     eval: dict[str, float] | None
     writer: SummaryWriter = dataclasses.field(repr=False)
     eval_writer: SummaryWriter = dataclasses.field(repr=False)
-    logdir: str | None = None
+    logdir: str | None = dataclasses.field(default=None, repr=False)  # It may hold a password.
     provisional: bool = False
     stopped: bool = False
     finished: bool = False
     _logs: bool = dataclasses.field(default=True, repr=False)
     _has_evaluator: bool = dataclasses.field(default=True, repr=False)
+    _directions: Callable[[], Mapping[str, str]] = dataclasses.field(default=dict, repr=False)
 
     def stop(self) -> None:
         """Ends the run at this step, and saves that. `train(..., reopen=True)` goes on."""
@@ -63,3 +66,12 @@ class Report:
 
 
 Hook = Callable[[Report], object]
+
+
+def direction(name: str, directions: Mapping[str, str]) -> Any:
+    """Whether a result is best at its "min" or "max", if it comes from one of these Keras metrics.
+
+    Its name may have the prefix of an evaluator, of the validation or of a model's output.
+    """
+    metrics = [metric for metric in directions if re.search(rf"(^|[/_]){re.escape(metric)}$", name)]
+    return directions[max(metrics, key=len)] if metrics else None

@@ -1,45 +1,93 @@
-"""The metrics of a compiled Keras model, whose `train_step` and `test_step` report running means.
+"""The Keras metrics that a step updates. Their results are running means, not to be averaged again.
 
-A mean of those would be wrong. As in Keras, they are reset before a pass and read after it.
+As under `model.fit`, they are reset before each pass over the data, and logged as they are.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from trainers import tf_internals
+from trainers.graphs import components, written_variables
+from trainers.outputs import inputs_behind
 from trainers.watch.places import find
 
 
-class RunningMetrics(Mapping[str, keras.Variable]):
-    """Those of the model whose `method` a step is or calls. With no such model, it does nothing.
+class RunningMetrics:
+    """Finds the metrics that a step updates, and the results that it reads from them.
 
-    As part of a state, it holds the variables that `compile` has added to the model.
+    A compiled step's graph shows both. Of an eager step, the metrics count that its code can
+    reach, and a result counts if it equals one of theirs.
+
+    Args:
+        method: "train_step" or "test_step". The step may be, or call, that method of a model.
+        others: More objects among which to look for metrics.
+
+    Attributes:
+        compiled: The metrics that `compile` has given that model.
     """
 
-    def __init__(self, step: Callable, method: str) -> None:
-        self._model = next(_compiled_models(step, method), None)
+    def __init__(self, step: Callable, method: str, others: Callable[[], Iterable] = tuple) -> None:
+        self._step, self._others = step, others
+        self.compiled = CompiledMetrics(next(_compiled_models(step, method), None))
+        self._updated: list[keras.Metric] | None = None
+        self._keys: set[str] | None = None
+        self._holders: list[Any] = []
+
+    def follow(self, function: Any) -> None:
+        """Looks at a step that is about to run: at its concrete function, or None if it is eager."""
+        values = [place.get() for place in find(self._step)]
+        self._holders = [x for x in values if isinstance(x, keras.Metric | keras.Layer)]
+        if function is None:
+            self._updated = self._keys = None
+            return
+        graph = function.graph
+        written = _handles(written_variables(graph))
+        metrics = metrics_in([*self._holders, *self._others()])
+        self._updated = [m for m in metrics if written & _handles(v.value for v in m.variables)]
+        handles = _handles(v.value for metric in self._updated for v in metric.variables)
+        inner = {id(inside) for outside, inside in graph.captures if id(outside) in handles}
+        results = inputs_behind(function).items() if inner else ()
+        self._keys = {key for key, inputs in results if inputs and inner >= {*map(id, inputs)}}
 
     def reset(self) -> None:
-        if self._model is not None:
-            self._model.reset_metrics()
+        self.compiled.reset()
+        for metric in metrics_in(self._holders) if self._updated is None else self._updated:
+            metric.reset_state()
 
-    def correct(self, means: dict[str, float]) -> dict[str, float]:
-        """Replaces each mean by the metric of that name, if the step has updated that."""
-        for metric in self._model.metrics if self._model is not None else ():
-            if any(np.any(variable.numpy()) for variable in metric.variables):
-                result = metric.result()
-                results = result if isinstance(result, Mapping) else {metric.name: result}
-                known = means.keys() & results.keys()
-                means = means | {key: float(np.squeeze(results[key])) for key in known}
-        return means
+    def running_keys(self, results: Mapping[str, Sequence[float]]) -> set[str]:
+        """Those among the results of the steps that have just run."""
+        if self._keys is not None:
+            return self._keys
+        now = {value for m in metrics_in(self._holders) for value in _results(m).values()}
+        return {key for key, values in results.items() if values[-1] in now}
+
+
+class CompiledMetrics(Mapping[str, keras.Variable]):
+    """Those of a compiled model. As part of a state, it holds their variables."""
+
+    def __init__(self, model: keras.Model | None) -> None:
+        self.model = model
+
+    def reset(self) -> None:
+        if self.model is not None:
+            self.model.reset_metrics()
+
+    def correct(self, results: dict[str, float]) -> dict[str, float]:
+        """Replaces each result by the metric of that name, which knows of all replicas."""
+        for metric in self.model.metrics if self.model is not None else ():
+            results = results | {k: v for k, v in _results(metric).items() if k in results}
+        return results
 
     def _variables(self) -> dict[str, keras.Variable]:
-        if self._model is None:
+        if self.model is None:
             return {}
-        tracked = set(map(id, keras.Layer.metrics.fget(self._model)))
-        added = [metric for metric in self._model.metrics if id(metric) not in tracked]
+        tracked = set(map(id, keras.Layer.metrics.fget(self.model)))
+        added = [metric for metric in self.model.metrics if id(metric) not in tracked]
         return {f"{m.name}/{i}": v for m in added for i, v in enumerate(m.variables)}
 
     def __getitem__(self, key: str) -> keras.Variable:
@@ -52,8 +100,40 @@ class RunningMetrics(Mapping[str, keras.Variable]):
         return len(self._variables())
 
 
+def metrics_in(values: Iterable) -> list[keras.Metric]:
+    """The metrics among these values, and those of the layers among them."""
+    metrics = {}
+    for value in values:
+        if isinstance(value, keras.Metric | keras.Layer):
+            metrics |= {
+                id(m): m for m in (value.metrics if isinstance(value, keras.Layer) else [value])
+            }
+    return list(metrics.values())
+
+
+def directions(values: Iterable, named: Mapping[str, keras.Metric] | None = None) -> dict[str, str]:
+    """For the metrics among `values` and the `named` ones, whether their "min" or "max" is best."""
+    values = list(values)
+    given = [m for x in values if isinstance(x, keras.Model) for m in tf_internals.given_metrics(x)]
+    by_name = {metric.name: metric for metric in metrics_in(values + given)} | dict(named or {})
+    return {name: mode for name, m in by_name.items() if (mode := tf_internals.direction_of(m))}
+
+
+def _results(metric: keras.Metric) -> dict[str, float]:
+    """A metric's single numbers by name. It has none if nothing has updated it."""
+    if not any(np.any(variable.numpy()) for variable in metric.variables):
+        return {}
+    result = metric.result()
+    results = result if isinstance(result, Mapping) else {metric.name: result}
+    return {name: float(np.squeeze(x)) for name, x in results.items() if np.size(x) == 1}
+
+
+def _handles(variables: Iterable[tf.Variable]) -> set[int]:
+    return {id(copy.handle) for variable in variables for copy in components(variable)}
+
+
 def _compiled_models(step: Callable, method: str) -> Iterator[keras.Model]:
     inner = inspect.unwrap(getattr(step, "func", step))
-    found = [inner.__self__] if inspect.ismethod(inner) and inner.__name__ == method else []
-    found += [named.get() for named in find(step) if method in named.names]
-    return (x for x in found if isinstance(x, keras.Model) and x.compiled)
+    owners = [inner.__self__] if inspect.ismethod(inner) and inner.__name__ == method else []
+    owners += [place.get() for place in find(step) if method in place.names]
+    return (x for x in owners if isinstance(x, keras.Model) and x.compiled)

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainers.runs.diff import diff
+from trainers.folders.diff import diff
 from trainers.seeding import keeping_generators
 from trainers.trainer import Trainer
 

@@ -145,6 +145,18 @@ def is_vectorizing() -> bool:
     return frame is not None and "converter" not in frame.f_locals
 
 
+def given_metrics(model: keras.Model) -> list[Any]:
+    """The metrics that `compile` was given. The model lists them only once it has seen a batch."""
+    compiled = getattr(model, "_compile_metrics", None)
+    return keras.tree.flatten(
+        compiled and [compiled._user_metrics, compiled._user_weighted_metrics]
+    )
+
+
+def direction_of(metric: keras.Metric) -> str | None:
+    return {"down": "min", "up": "max"}.get(getattr(metric, "_direction", ""))
+
+
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that an optimizer was built for. In Keras 3.10, a wrapper does not know."""
     return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)

@@ -24,9 +24,12 @@ import tensorflow as tf
 from checkpointing import CheckpointManager
 from checkpointing.saver import Saver
 from scripts.campaigns import jobs
-from trainers import ResumeWarning, Trainer
+from trainers import ResumeWarning
+from trainers.fitting.program import FitProgram
 from trainers.fitting.validation import Validation
+from trainers.observers import Observers
 from trainers.testing import curve_differences
+from trainers.trainer import TrainerProgram
 
 PHASES = ("start-up", "restoring", "steps", "evaluation", "saving", "pruning")
 
@@ -54,8 +57,9 @@ def _report_phases(reports: Connection) -> None:
         setattr(owner, name, reporting)
 
     wrap(CheckpointManager, "restore", "restoring")
-    wrap(Trainer, "_run_steps", "steps")
-    wrap(Trainer, "evaluate", "evaluation")
+    wrap(TrainerProgram, "run_steps", "steps")
+    wrap(FitProgram, "run_steps", "steps")
+    wrap(Observers, "evaluate", "evaluation")
     wrap(Validation, "run", "evaluation")
     wrap(Saver, "commit", "saving")
     wrap(Saver, "prune", "pruning")
@@ -131,7 +135,7 @@ def saved_tensors(logdir: Path) -> dict[str, bytes]:
     reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(logdir / "checkpoints"))
     keys = [key for key in reader.get_variable_to_shape_map() if key.endswith("VARIABLE_VALUE")]
     # The notes on the data, such as saved iterators, depend on when the saves fell.
-    keys = [key for key in keys if not key.startswith("trainer/ledger/.state/source")]
+    keys = [key for key in keys if not key.startswith("trainer/ledger/.state/data")]
     return {key: np.asarray(reader.get_tensor(key)).tobytes() for key in keys}
 
 

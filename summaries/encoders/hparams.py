@@ -16,6 +16,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from summaries import tensors
 from summaries.encoders import basic
+from summaries.secrets import mask_secrets
 
 TAG = "_hparams_/session_start_info"
 
@@ -29,7 +30,7 @@ def hparams(tag: str, config: Any) -> list[Summary.Value]:
         raise ValueError(f"expected a dict, dataclass or Namespace, got {tensors.describe(config)}")
     flat: dict[str, Any] = {}
     data = HParamsPluginData(session_start_info={"start_time_secs": time.time()})
-    for name, value in _flatten(plain):
+    for name, value in _flatten(mask_secrets(plain)):
         if name in flat:
             raise ValueError(f"expected distinct names, got {name!r} twice")
         flat[name] = value

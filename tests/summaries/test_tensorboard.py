@@ -8,7 +8,7 @@ import pytest
 
 from summaries import SummaryWriter
 from tests.support.tensorboard import serve
-from trainers.folder import RunFolder
+from trainers.run.folder import RunFolder
 
 KINDS = ("histograms", "images", "audio", "text")
 # As raw floats, these start with a line of valid text.

@@ -11,7 +11,8 @@ import tensorflow as tf
 from checkpointing import Keep, MismatchError
 from summaries import read_run
 from tests.support.toy import ROWS, steps_of, toy, weights
-from trainers import Arrays, EarlyStopping, Evaluator, Trainer, schedule, set_seed
+from trainers import Arrays, EarlyStopping, Evaluator, Trainer, set_seed
+from trainers.run import schedule
 from trainers.testing import curve_differences
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

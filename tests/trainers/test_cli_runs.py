@@ -1,8 +1,8 @@
 import math
 import re
-import warnings
 import subprocess
 import sys
+import warnings
 
 import pytest
 

@@ -19,7 +19,9 @@ NAME = "a\x1b]0;title\x07\x9b2J\r\u202e sftp://ada:hunter2@lab/z"
 def runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for value, run in enumerate(["runs/a", "runs/b\x1b[2J"]):
-        with CheckpointManager(f"{run}/checkpoints", {NAME.split()[0]: np.full(1, value)}) as manager:
+        with CheckpointManager(
+            f"{run}/checkpoints", {NAME.split()[0]: np.full(1, value)}
+        ) as manager:
             manager.save(1, {NAME: 1.0})
         with SummaryWriter(run) as writer:
             writer.scalar(NAME, value, step=1)

@@ -18,9 +18,10 @@ from checkpointing import Checkpoint, CheckpointManager
 from summaries import read_run
 from tests.support.jobs import ROOT, STEPKEEPER, started, wait_until
 from tests.support.toy import files, shuffled, toy
-from trainers import TrainingError, cli, console, models, set_seed
+from trainers import TrainingError, cli, models, set_seed
 from trainers.cli import launch
 from trainers.datasets import download, idx
+from trainers.run import console
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tests.support.toy import ROWS, shuffled, toy, weights
 from tests.trainers.sources.jobs import noisy_batches
-from trainers import EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, schedule, set_seed
+from trainers import EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, set_seed
+from trainers.run import schedule
 from trainers.testing import assert_resumable, curve_differences
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

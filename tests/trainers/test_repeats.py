@@ -10,7 +10,7 @@ import tensorflow as tf
 from tests.support.jobs import exit_code, forked
 from tests.support.toy import toy
 from trainers import ResumeWarning, Trainer
-from trainers.checks import repeats
+from trainers.run import journal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -34,8 +34,8 @@ def test_steps_that_a_kill_has_lost_are_confirmed(tmp_path, capsys):
     toy(tmp_path).train(4)
     with forked(killed_at_9, tmp_path) as process:
         assert exit_code(process) == -signal.SIGKILL
-    with (tmp_path / repeats.NAME).open("ab") as journal:
-        journal.write(b'["train", 10, {"lo')
+    with (tmp_path / journal.NAME).open("ab") as file:
+        file.write(b'["train", 10, {"lo')
 
     toy(tmp_path, quiet=False).train(12)
 
@@ -96,7 +96,7 @@ def test_an_edited_constant_is_no_alarm(tmp_path):
 
 
 def test_the_journal_stays_small(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(repeats, "_COMPACT_BYTES", 0)
+    monkeypatch.setattr(journal, "_COMPACT_BYTES", 0)
 
     def make(hooks):
         options = {"logdir": tmp_path, "log_every": 50, "save_every": 100, "hooks": hooks}
@@ -104,7 +104,7 @@ def test_the_journal_stays_small(tmp_path, monkeypatch, capsys):
 
     with pytest.raises(ZeroDivisionError):
         make([failing(2050)]).train(3000)
-    assert (tmp_path / repeats.NAME).stat().st_size < 8 * 1000
+    assert (tmp_path / journal.NAME).stat().st_size < 8 * 1000
     make([failing(0)]).train(2100)
 
     assert "steps 2001 to 2050 repeated exactly" in capsys.readouterr().err

@@ -135,7 +135,7 @@ def test_what_the_program_draws_between_two_calls_changes_no_batch(name):
 
 def test_seeds_signals_and_the_source_protocol_need_no_framework():
     program = """
-import sys, trainers.signals, trainers.sources.base
+import sys, trainers.run.signals, trainers.sources.base
 from trainers import seeding
 with seeding.keeping_generators(), seeding.borrowing(seeding.global_generators(), 1):
     print(seeding.current_seed(), *{"tensorflow", "keras", "torch"} & {*sys.modules})

@@ -12,7 +12,8 @@ import tensorflow as tf
 from checkpointing import CheckpointManager, Keep, LockedError
 from summaries import read_run
 from tests.support.toy import ROWS, files, shuffled, steps_of, toy, weights
-from trainers import Evaluator, NonFiniteError, Trainer, TrainingError, schedule
+from trainers import Evaluator, NonFiniteError, Trainer, TrainingError
+from trainers.run import schedule
 
 
 def saved_steps(logdir):

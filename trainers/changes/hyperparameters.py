@@ -7,18 +7,15 @@ the program now gives one that it never gave before.
 import functools
 import inspect
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import Inventory
+from checkpointing.internal import Inventory
 from trainers.results import as_array
-
-Values = dict[str, Any]
-Record = dict[str, Values]
-"""Under "values", each one's value; under "given", a list of those that the program gave it."""
+from trainers.run.stages import Change, History, Values
 
 PLAIN = (bool, int, float, str, type(None), np.number, np.bool_)
 _HOLDERS = (
@@ -30,10 +27,10 @@ _HOLDERS = (
 _BOOKKEEPING = {"built", "compiled", "name", "stop_evaluating", "stop_predicting", "stop_training"}
 
 
-def attributes(found: Inventory, kinds: tuple = PLAIN) -> Values:
+def attributes(inventory: Inventory, kinds: tuple = PLAIN) -> Values:
     """The plain attributes of a state's layers, modules and optimizers, by key. Parents first."""
     values: Values = {}
-    for key, part in found.parts.items():
+    for key, part in inventory.parts.items():
         if isinstance(part, keras.Layer | keras.Variable):
             values[f"{key}/trainable"] = part.trainable
         if isinstance(part, _HOLDERS):
@@ -58,15 +55,15 @@ def _named_by_user(cls: type) -> frozenset[str]:
     return frozenset(name for m in methods for name in inspect.unwrap(m).__code__.co_names)
 
 
-def _knobs(found: Inventory) -> dict[str, tf.Variable]:
+def _knobs(inventory: Inventory) -> dict[str, tf.Variable]:
     """Learning rates, and the scalar variables that belong to no layer, optimizer or metric."""
     knobs: dict[str, tf.Variable] = {}
-    for key, variable in found.variables.items():
+    for key, variable in inventory.variables.items():
         if variable.shape.rank == 0 and (variable.dtype.is_floating or variable.dtype.is_integer):
             parent, _, name = key.rpartition("/")
-            while parent and not isinstance(found.parts.get(parent), (*_HOLDERS, keras.Metric)):
+            while parent and not isinstance(inventory.parts.get(parent), (*_HOLDERS, keras.Metric)):
                 parent = parent.rpartition("/")[0]
-            owner = found.parts.get(parent)
+            owner = inventory.parts.get(parent)
             if isinstance(owner, keras.Optimizer):
                 knobs |= {key: variable} if name == "learning_rate" else {}
             elif not isinstance(owner, keras.Layer | keras.Metric):
@@ -74,19 +71,21 @@ def _knobs(found: Inventory) -> dict[str, tf.Variable]:
     return knobs
 
 
-def read(found: Inventory) -> Values:
-    knobs = _knobs(found)
-    return attributes(found) | {k: as_array(v.read_value()).item() for k, v in knobs.items()}
+def read(inventory: Inventory) -> Values:
+    knobs = _knobs(inventory)
+    return attributes(inventory) | {k: as_array(v.read_value()).item() for k, v in knobs.items()}
 
 
-def assign(found: Inventory, values: Values) -> None:
+def assign(inventory: Inventory, values: Values) -> None:
     """Sets those of the values that the state has, and that differ."""
-    for key in filter(values.__contains__, read(found)):
+    for key in filter(values.__contains__, read(inventory)):
         owner, _, name = key.rpartition("/")
-        if key in found.variables:
-            found.variables[key].assign(values[key])
-        elif not same(getattr(found.parts[owner], name), values[key]):  # A parent may have set it.
-            setattr(found.parts[owner], name, values[key])
+        if key in inventory.variables:
+            inventory.variables[key].assign(values[key])
+        elif not same(
+            getattr(inventory.parts[owner], name), values[key]
+        ):  # A parent may have set it.
+            setattr(inventory.parts[owner], name, values[key])
 
 
 def describe(before: Values, new: Values) -> str:
@@ -104,13 +103,6 @@ def describe(before: Values, new: Values) -> str:
     return "; ".join(phrases[:8] + [f"and {len(phrases) - 8} more"] * (len(phrases) > 8))
 
 
-class Change(NamedTuple):
-    """The `new` values that the program has set, and the record of all values `before` that."""
-
-    before: Record
-    new: Values
-
-
 class Hyperparameters:
     """Tells the program's changes to a state's values from those that training makes."""
 
@@ -120,77 +112,83 @@ class Hyperparameters:
         self._edited: Values = {}  # By the program, since then.
         self._unsaved: Values = {}  # By the program, since the last save.
 
-    def take_over(self, found: Inventory) -> None:
+    def take_over(self, inventory: Inventory) -> None:
         """Notes what the program has set since `hand_back`. At first, that is everything."""
-        now, left = self._read(found), self._left
+        now, left = self._read(inventory), self._left
         self._edited = {k: v for k, v in now.items() if k in left and not same(left[k], v)}
         self._unsaved |= {k: v for k, v in now.items() if k not in left} | self._edited
 
-    def hand_back(self, found: Inventory) -> None:
-        self._left = self._read(found)
+    def hand_back(self, inventory: Inventory) -> None:
+        self._left = self._read(inventory)
 
-    def keep(self, found: Inventory) -> Change:
+    def keep(self, inventory: Inventory) -> Change:
         """Goes on with the values as they are."""
-        before = self._record(found, self._left, also=self._edited)
+        before = self._history(inventory, self._left, also=self._edited)
         for key, value in self._edited.items():
             self._given[key].append(value)
         return Change(before, self._edited)
 
-    def resume(self, found: Inventory, record: Record, first: Values, *, as_saved: bool) -> Change:
-        """Sets each value as a record has it, unless the program gives another.
+    def resume(
+        self, inventory: Inventory, history: History, first: Values, *, as_saved: bool
+    ) -> Change:
+        """Sets each value as a history has it, unless the program gives another.
 
         Args:
-            first: The values that the record leaves out, where the program has changed them since.
+            first: The values that the history leaves out, where the program has changed them since.
             as_saved: Ignore what the program gives.
         """
-        saved = {key: given[0] for key, given in self._given.items() if key not in found.variables}
-        if record:  # It leaves out the layers that were always trainable.
-            saved |= dict.fromkeys(_layer_flags(found), True)
-        saved |= first | record.get("values", {})
+        saved = {
+            key: given[0] for key, given in self._given.items() if key not in inventory.variables
+        }
+        if history:  # It leaves out the layers that were always trainable.
+            saved |= dict.fromkeys(_layer_flags(inventory), True)
+        saved |= first | history.get("values", {})
         self._given |= {key: [value] for key, value in saved.items()}
-        self._given |= {key: list(given) for key, given in record.get("given", {}).items()}
+        self._given |= {key: list(given) for key, given in history.get("given", {}).items()}
         new = {
             key: value
             for key, value in ({} if as_saved else self._unsaved).items()
             if key in saved and not any(same(value, v) for v in (saved[key], *self._given[key]))
         }
-        before = self._record(found, saved, also=new)
+        before = self._history(inventory, saved, also=new)
         self._given |= {key: [value] for key, value in new.items()}
-        assign(found, saved | new)
+        assign(inventory, saved | new)
         return Change(before, new)
 
-    def guess_record(self, found: Inventory, changed_to: Collection[float]) -> Record:
-        """For a checkpoint of format 1, which has none. It has been restored into `found`.
+    def guess_history(self, inventory: Inventory, changed_to: Collection[float]) -> History:
+        """For a checkpoint of format 1, which has none. It has been restored into `inventory`.
 
         The saved rates win, except one that the program now sets to a changed config's value.
         """
-        values = {key: value for key, value in read(found).items() if key in found.variables}
+        values = {
+            key: value for key, value in read(inventory).items() if key in inventory.variables
+        }
         given = {key: [self._unsaved.get(key, value)] for key, value in values.items()}
         for key, (value,) in given.items():
             if key.endswith("/learning_rate") and np.isclose(value, [*changed_to], atol=0).any():
                 given[key] = [values[key]]
-        flags = {key: self._unsaved.get(key, True) for key in _layer_flags(found)}
+        flags = {key: self._unsaved.get(key, True) for key in _layer_flags(inventory)}
         return {"values": values | flags, "given": given | {k: [v] for k, v in flags.items()}}
 
-    def record(self, found: Inventory, written: Collection[str | None]) -> Record:
+    def record(self, inventory: Inventory, written: Collection[str | None]) -> History:
         """What a checkpoint keeps. A variable that the step changes is no setting."""
         self._unsaved = {}
-        now = self._read(found)
-        return self._record(found, {key: now[key] for key in now if key not in written})
+        now = self._read(inventory)
+        return self._history(inventory, {key: now[key] for key in now if key not in written})
 
-    def _read(self, found: Inventory) -> Values:
-        now = read(found)
+    def _read(self, inventory: Inventory) -> Values:
+        now = read(inventory)
         for key, value in now.items():
             self._given.setdefault(key, [value])
         return now
 
-    def _record(self, found: Inventory, values: Values, also: Collection[str] = ()) -> Record:
+    def _history(self, inventory: Inventory, values: Values, also: Collection[str] = ()) -> History:
         """Leaves out the many attributes that never change."""
-        frozen = {key for key in _layer_flags(found) if values.get(key) is False}
+        frozen = {key for key in _layer_flags(inventory) if values.get(key) is False}
         kept = [
             key
             for key, value in values.items()
-            if key in found.variables
+            if key in inventory.variables
             or key in frozen
             or key in also
             or not all(same(value, given) for given in self._given[key])
@@ -201,5 +199,5 @@ class Hyperparameters:
         }
 
 
-def _layer_flags(found: Inventory) -> list[str]:
-    return [f"{key}/trainable" for key, x in found.parts.items() if isinstance(x, keras.Layer)]
+def _layer_flags(inventory: Inventory) -> list[str]:
+    return [f"{key}/trainable" for key, x in inventory.parts.items() if isinstance(x, keras.Layer)]

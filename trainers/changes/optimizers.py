@@ -6,13 +6,15 @@ from typing import Any
 
 import keras
 
-from checkpointing import Inventory
+from checkpointing.internal import Inventory
 from trainers import tf_internals
 
 
-def outermost(found: Inventory) -> dict[str, keras.Optimizer]:
+def outermost(inventory: Inventory) -> dict[str, keras.Optimizer]:
     """A state's optimizers by key, without those that another one wraps."""
-    every = {key: part for key, part in found.parts.items() if isinstance(part, keras.Optimizer)}
+    every = {
+        key: part for key, part in inventory.parts.items() if isinstance(part, keras.Optimizer)
+    }
     return {key: part for key, part in every.items() if key.rpartition("/")[0] not in every}
 
 
@@ -47,18 +49,18 @@ def extend(optimizer: keras.Optimizer, more: Iterable[keras.Variable]) -> None:
 
 def adopt(state: Mapping[str, Any], thawed: Iterable[keras.Variable]) -> None:
     """Gives each thawed variable that no optimizer knows to those that train its neighbours."""
-    found = Inventory(state)
+    inventory = Inventory(state)
     paths = {
         optimizer: [
-            (found.key_of(variable) or "").split("/")
+            (inventory.key_of(variable) or "").split("/")
             for variable in tf_internals.optimized_variables(optimizer)
         ]
-        for optimizer in outermost(found).values()
+        for optimizer in outermost(inventory).values()
         if optimizer.built
     }
     shares: dict[keras.Optimizer, list] = {optimizer: [] for optimizer in paths}
     for variable in thawed:
-        path = (found.key_of(variable) or "").split("/")
+        path = (inventory.key_of(variable) or "").split("/")
         nearness = {
             optimizer: max((_shared_length(path, p) for p in known), default=0)
             for optimizer, known in paths.items()

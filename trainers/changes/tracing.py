@@ -16,10 +16,10 @@ from trainers import tf_internals
 from trainers.changes import optimizers
 from trainers.changes.hyperparameters import PLAIN, Values, attributes
 from trainers.checks.audit import Audit, is_saved
-from trainers.console import Console
 from trainers.engine.engine import Engine
 from trainers.engine.step import NAME
 from trainers.results import as_array
+from trainers.run.console import Console
 from trainers.sources import Source
 from trainers.watch.generators import drawing, global_generators, own_generators
 from trainers.watch.places import Place, find
@@ -125,13 +125,18 @@ class Tracer:
         """Acts on what an evaluation or the hooks have changed."""
         if changed := self.notice(state, inventory):
             self.warn_if_unsaved(who, changed, inventory)
-            self._retraced_for_hooks += self._engine.is_compiled
-            if self._retraced_for_hooks == _MANY_TRACES:
-                self._console.warn(
-                    f"{who} keeps changing {changed[0]}, and each time the step is traced again, "
-                    "which is slow. Keep that value in a tf.Variable in the state.",
-                    UserWarning,
-                )
+            self.trace_again(who, changed[0])
+
+    def trace_again(self, who: str, name: str) -> None:
+        """For a value that code between steps has changed. Warns once that has become a habit."""
+        self.invalidate()
+        self._retraced_for_hooks += self._engine.is_compiled
+        if self._retraced_for_hooks == _MANY_TRACES:
+            self._console.warn(
+                f"{who} keeps changing {name}, and each time the step is traced again, which is "
+                "slow. Keep that value in a tf.Variable in the state, or a keras.Variable.",
+                UserWarning,
+            )
 
     def warn_if_unsaved(
         self, who: str, changed: list[str], inventory: Inventory, own: Sequence[Place] = ()

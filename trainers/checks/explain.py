@@ -13,10 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import Inventory, Snapshot
+from checkpointing.internal import Snapshot
 from trainers import tf_internals
-from trainers.checks.finite import first_non_finite
-from trainers.errors import NonFiniteError
 from trainers.results import as_array
 
 _LEVELS = ("finite", "an infinity", "NaN")
@@ -30,25 +28,13 @@ _LIBRARIES = (
 )
 
 
-def with_advice(error: NonFiniteError, saved_step: int | None) -> NonFiniteError:
-    """The error, with the last checkpoint and what to do."""
-    last = "There is no checkpoint to go back to."
-    if saved_step is not None:
-        last = f"The last good checkpoint is step {saved_step}."
-    message = f"{error} {last} Try a lower learning rate, or clip the gradients."
-    if error.key is not None:
-        message += f" In Python, print(trainer.explain({error.step})) finds the cause"
-        is_result = str(error).startswith("train_step")
-        message += f", and allow_non_finite=[{error.key!r}] exempts the key." if is_result else "."
-    return NonFiniteError(message, error.step, error.key)
-
-
 def explain(
     steps: range,
     batch: Any,
     state: Mapping[str, Any],
     replay: Callable[[int], Any],
     update: Callable[[Any, int, "_OpWatcher"], dict[str, float]],
+    first_non_finite: Callable[[], str | None],
     exempt: Collection[str],
 ) -> str:
     """Looks at the batch of the last of `steps`, and then runs that update and undoes it.
@@ -59,21 +45,21 @@ def explain(
 
     def is_spoiled_before(step: int) -> bool:
         replay(step)
-        return first_non_finite(Inventory(state)) is not None
+        return first_non_finite() is not None
 
     step = steps[-1]
-    if first_non_finite(Inventory(state)):  # Weights are checked only at saves.
+    if first_non_finite():  # Weights are checked only at saves.
         step = steps[max(0, bisect.bisect_left(steps, True, key=is_spoiled_before) - 1)]
         batch = replay(step)
     if where := _describe_batch(batch):
         return f"The data of step {step} is not finite: {where}."
     before, watcher = Snapshot(state), _OpWatcher()
-    if key := first_non_finite(before.inventory):
+    if key := first_non_finite():
         return f"{key} was not finite even before step {step}."
     try:
         results = update(batch, step, watcher)
         bad = [k for k, value in results.items() if k not in exempt and not np.isfinite(value)]
-        bad += filter(None, [first_non_finite(Inventory(state))])
+        bad += filter(None, [first_non_finite()])
     finally:
         before.restore(writers=False)
     if not bad:
@@ -136,7 +122,7 @@ class _OpWatcher:
         if not self._findings:
             return None
         first = self._findings[0]
-        nan = next((found for found in self._findings if found.level_out == 2), first)
+        nan = next((finding for finding in self._findings if finding.level_out == 2), first)
         return first.text if nan is first else f"{first.text}\nLater, {nan.text}"
 
 

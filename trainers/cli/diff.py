@@ -10,7 +10,7 @@ import tyro
 
 from trainers.cli.experiments import Run, printable
 from trainers.cli.flags import parse
-from trainers.runs.diff import diff
+from trainers.folders.diff import diff
 
 _MOST_LINES = 20
 

@@ -9,8 +9,8 @@ from summaries import SummaryWriter, read_run
 from trainers import models
 from trainers.cli.flags import parse
 from trainers.cli.setup import describe_device, start_tensorflow
-from trainers.folder import RunFolder
 from trainers.models import configs
+from trainers.run.folder import RunFolder
 
 
 def main(args: list[str]) -> None:

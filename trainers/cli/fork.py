@@ -8,8 +8,8 @@ import tyro
 
 from trainers.cli.experiments import Run
 from trainers.cli.flags import parse
-from trainers.folder import RunFolder
-from trainers.runs.fork import fork
+from trainers.folders.fork import fork
+from trainers.run.folder import RunFolder
 
 
 @dataclass(frozen=True)

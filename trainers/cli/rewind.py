@@ -7,7 +7,7 @@ import tyro
 
 from trainers.cli.experiments import Run
 from trainers.cli.flags import parse
-from trainers.runs.rewind import rewind
+from trainers.folders.rewind import rewind
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from rich.text import Text
 from checkpointing.internal import mode_by_name, recorded_ranking
 from trainers.cli import experiments
 from trainers.cli.flags import parse
-from trainers.folder import RunFolder
+from trainers.run.folder import RunFolder
 
 _GAP = 2  # between two columns
 

@@ -1,29 +1,31 @@
 """Runs training steps: in one compiled loop where the data allows it, else one at a time."""
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from trainers.engine.loop import Block, Loop
+from trainers.engine.blocks import Block, CompiledLoop
 from trainers.engine.placement import Placement
 from trainers.engine.randomness import Randomness
 from trainers.engine.step import Scope, compile_step
 from trainers.graphs import Ops
 from trainers.results import as_floats
-from trainers.sources import Source
+from trainers.sources.base import Batches, Source
 
 
 class Engine:
     """Applies a step to a source's batches.
 
     Args:
+        step: Takes a global batch, as the placement has made it do.
+        randomness: Seeds each step by its number. With None, the caller looks after seeds.
         counters: Variables that hold N during update N. Those that a compiled step does not read
             cost nothing.
 
     Attributes:
+        function: The concrete function of the latest `trace`.
         calls_python: The step runs Python each time: it is eager, or has a `tf.numpy_function`.
         can_reach_host: Ops in the step can write this process's files.
     """
@@ -33,12 +35,10 @@ class Engine:
         step: Callable,
         mode: str,
         placement: Placement,
-        randomness: Randomness,
-        counters: list[tf.Variable],
+        randomness: Randomness | None = None,
+        counters: Sequence[tf.Variable] = (),
     ) -> None:
-        # A step that needs no data may leave its parameter out.
-        unary = step if inspect.signature(step).parameters else lambda batch: step()
-        self._function, self._mode = placement.for_training(unary), mode
+        self._function, self._mode = step, mode
         self._placement = placement
         self._randomness = randomness
         self._counters = counters
@@ -53,19 +53,22 @@ class Engine:
 
         @contextlib.contextmanager
         def scope() -> Iterator[None]:
-            with self._randomness.tracing(), tracing():
+            randomness = self._randomness
+            with randomness.tracing() if randomness else contextlib.nullcontext(), tracing():
                 yield
 
         self._step: Any = compile_step(self._function, mode := mode or self._mode, scope)
-        self._loop = Loop(self._step, self._begin, xla=mode == "xla")
+        self._loop = CompiledLoop(self._step, self._begin, xla=mode == "xla")
         self._read, self._draws = self._counters, self.is_compiled
+        self.function: Any = None
 
     def trace(self, batch_spec: Any) -> tuple[tf.Graph, Ops]:
         """Traces a compiled step, which builds its variables without running it."""
-        graph = self._step.get_concrete_function(batch_spec).graph
+        self.function = self._step.get_concrete_function(batch_spec)
+        graph = self.function.graph
         read, ops = {id(variable) for variable in graph.variables}, Ops(graph)
         self._read = [counter for counter in self._counters if id(counter) in read]
-        self._draws = id(self._randomness.variable) in read
+        self._draws = self._randomness is not None and id(self._randomness.variable) in read
         self.calls_python = bool(ops.callbacks)
         return graph, ops
 
@@ -73,11 +76,11 @@ class Engine:
         """Has the next step run by itself, inside `context`."""
         self._watch = context
 
-    def run_once(self, source: Source, batch: Any, number: int) -> dict[str, float]:
+    def run_once(self, source: Batches, batch: Any, number: int) -> dict[str, float]:
         """Runs update `number` on a batch, and leaves the source where it is."""
         self._begin(number)
         with contextlib.ExitStack() as stack:
-            if self.calls_python:
+            if self.calls_python and self._randomness:
                 host = not source.runs_python
                 stack.enter_context(self._randomness.seeded("update", number, host=host))
             if watch := self._watch:
@@ -85,8 +88,9 @@ class Engine:
                 stack.enter_context(watch)
             return as_floats(self._step(batch), "train_step")
 
-    def run(self, source: Source, first: int, count: int) -> Iterator[Block]:
+    def run(self, source: Batches, first: int, count: int) -> Iterator[Block]:
         """Runs `count` updates from number `first` on, or fewer if the epoch ends."""
+        count = int(min(count, source.room))
         # Python's generators can be seeded only between calls, and only if the data leaves them be.
         alone = (
             self._watch or not self.is_compiled or (self.calls_python and not source.runs_python)
@@ -96,6 +100,7 @@ class Engine:
             fetched = self._placement.map(self._step, source.take(count))
             results = (as_floats(values, "train_step") for values in fetched)
         elif not alone and (cursor := source.cursor(count)):
+            assert isinstance(source, Source)
             yield self._loop.run(source, cursor, first, count)
             return
         else:
@@ -106,5 +111,5 @@ class Engine:
     def _begin(self, number: Any) -> None:
         for counter in self._read:
             counter.assign(number, read_value=False)
-        if self._draws:
+        if self._draws and self._randomness:
             self._randomness.start("update", number)

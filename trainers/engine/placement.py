@@ -17,6 +17,7 @@ class Placement:
         own_rows: With peers, gives the rows that this process uses of a batch of some size.
     """
 
+    strategy: tf.distribute.Strategy | None = None
     is_chief = True
     is_remote = False
     has_peers = False
@@ -39,10 +40,10 @@ class Placement:
         """Makes `function` take a global batch, and return its results summed over replicas."""
         return function
 
-    def map(self, function: Callable, batches: Iterable, *, in_turn: bool = False) -> Iterable:
+    def map(self, function: Callable, batches: Iterable) -> Iterable:
         """The results of a function from one of those two methods, for each batch in order.
 
-        Remote calls overlap, unless `in_turn`.
+        Remote calls overlap.
         """
         return map(function, batches)
 

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import Inventory
+from checkpointing.internal import Inventory
 from trainers import tf_internals
 from trainers.engine.placement import Placement
 from trainers.engine.replicas import first_row, shard, sharing
@@ -47,12 +47,14 @@ def place(strategy: tf.distribute.Strategy | None, mode: str, peer_timeout: floa
 class Replicas(Placement):
     """Synchronous replicas in this process."""
 
+    strategy: tf.distribute.Strategy
+
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._strategy = strategy
+        self.strategy = strategy
         self.replicas = strategy.num_replicas_in_sync
 
     def scope(self) -> contextlib.AbstractContextManager:
-        return self._strategy.scope()
+        return self.strategy.scope()
 
     def for_training(self, step: Callable) -> Callable:
         step = _plain(step)
@@ -75,9 +77,9 @@ class Replicas(Placement):
 
     def _reduced(self, on_replica: Callable) -> Callable:
         def run(batch: Any) -> Any:
-            with self._strategy.scope():  # Optimizers make their slots in the first step.
-                results = self._strategy.run(on_replica, args=(batch,))
-            return tf.nest.map_structure(lambda x: self._strategy.reduce("SUM", x, None), results)
+            with self.strategy.scope():  # Optimizers make their slots in the first step.
+                results = self.strategy.run(on_replica, args=(batch,))
+            return tf.nest.map_structure(lambda x: self.strategy.reduce("SUM", x, None), results)
 
         return run
 
@@ -146,7 +148,7 @@ class Workers(Replicas):
     def _all_rows(self, local_rows: list[np.ndarray]) -> np.ndarray:
         """One row from each replica of every worker, given those of the local replicas."""
         rows = iter(local_rows)
-        spread = self._strategy.experimental_distribute_values_from_function(
+        spread = self.strategy.experimental_distribute_values_from_function(
             lambda context: tf.constant(next(rows)[None])
         )
         return self._gather(spread).numpy()
@@ -155,10 +157,11 @@ class Workers(Replicas):
 class ParameterServers(Placement):
     """Variables on parameter servers, and each step on whichever worker is free."""
 
+    strategy: tf.distribute.Strategy
     is_remote = True
 
     def __init__(self, strategy: tf.distribute.Strategy, peer_timeout: float) -> None:
-        self._strategy = strategy
+        self.strategy = strategy
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
         cluster = tf_internals.cluster_spec(strategy)
         tasks = {
@@ -169,7 +172,7 @@ class ParameterServers(Placement):
         self._watchdog = Watchdog(tasks, peer_timeout)
 
     def scope(self) -> contextlib.AbstractContextManager:
-        return self._strategy.scope()
+        return self.strategy.scope()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -181,15 +184,15 @@ class ParameterServers(Placement):
 
     def summed(self, function: Callable) -> Callable:
         def run(batch: Any) -> Any:
-            return self._strategy.run(function, args=(batch,))
+            return self.strategy.run(function, args=(batch,))
 
         return run
 
-    def map(self, function: Callable, batches: Iterable, *, in_turn: bool = False) -> Iterator:
+    def map(self, function: Callable, batches: Iterable) -> Iterator:
         batches = iter(batches)
         while pending := [
             self._coordinator.schedule(function, args=(batch,))
-            for batch in itertools.islice(batches, 1 if in_turn else _STEPS_IN_FLIGHT)
+            for batch in itertools.islice(batches, _STEPS_IN_FLIGHT)
         ]:
             self._coordinator.join()
             self._watchdog.note_progress()

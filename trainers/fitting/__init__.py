@@ -1,4 +1,4 @@
-"""Keras's `Model.fit`, on top of the Trainer."""
+"""Keras's `Model.fit`, on the loop that the Trainer runs on."""
 
 from trainers.fitting.interface import fit
 

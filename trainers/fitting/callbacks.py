@@ -23,7 +23,7 @@ from keras.callbacks import (
 from trainers.fitting import files, keras_internals
 from trainers.fitting.callback_state import CallbackState
 from trainers.fitting.steps import Logs
-from trainers.folder import RunFolder
+from trainers.run.folder import RunFolder
 
 _BATCH_BEGIN = ("on_batch_begin", "on_train_batch_begin")
 _TRAIN_BATCH = (*_BATCH_BEGIN, "on_batch_end", "on_train_batch_end")

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from checkpointing import Inventory
+from checkpointing.internal import Inventory
 from summaries import SummaryWriter
 from trainers.fitting import keras_internals
 from trainers.fitting.steps import Logs
@@ -28,8 +28,11 @@ class Curves:
     def write_graph(self, of_step: tf.Graph | None) -> None:
         """That of the model if it knows its inputs, else that of the whole compiled step."""
         model = self._state["model"]
-        if getattr(model, "inputs", None) and not model.run_eagerly:
-            with contextlib.suppress(Exception):  # Its layers may need more than plain tensors.
+        inputs = keras.tree.flatten(getattr(model, "inputs", None) or [])
+        is_plain = inputs and not any(x.sparse or x.ragged for x in inputs)
+        if is_plain and not model.run_eagerly:
+            # A layer may not run on a batch of unknown size, or outside of training.
+            with contextlib.suppress(TypeError, ValueError):
                 return self._train.graph(model)
         if of_step is not None:
             self._train.graph(of_step)

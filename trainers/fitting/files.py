@@ -9,7 +9,7 @@ import os
 import keras
 import tensorflow as tf
 
-from trainers.folder import RunFolder
+from trainers.run.folder import RunFolder
 
 _BEST = "model_checkpoints.json"
 

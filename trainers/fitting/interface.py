@@ -1,6 +1,6 @@
 """`fit`: its arguments, and what happens before and after the training."""
 
-import numbers
+import math
 import os
 import random
 import sys
@@ -12,14 +12,21 @@ import keras
 import tensorflow as tf
 
 from checkpointing import Keep
+from trainers.engine.strategies import place
 from trainers.fitting import callbacks as callbacks_module
 from trainers.fitting import keras_internals
 from trainers.fitting.calls import coming_call
 from trainers.fitting.data import adapt
-from trainers.fitting.fitter import Fitter
+from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.plan import Plan
-from trainers.resume.settings import as_json
+from trainers.fitting.program import FitProgram
+from trainers.loop import Loop
+from trainers.run.run import Options
+from trainers.run.schedule import Cadence, Target, check_count, finished_epochs
+from trainers.run.settings import as_json
 from trainers.seeding import current_seed, derive_seed, keeping_generators
+from trainers.sources import Listener
+from trainers.stepper import new_run
 
 
 def fit(
@@ -92,7 +99,7 @@ def fit(
         raise ValueError("x is None; give the training data.")
 
     call = coming_call(model, logdir)
-    found = callbacks_module.checked(callbacks, call.logdir)
+    checked_callbacks = callbacks_module.checked(callbacks, call.logdir)
     if not call.is_next(model, initial_epoch):
         print("This call of fit waits for the one before it, whose time ran out.", file=sys.stderr)
         return _empty_history(model)
@@ -131,33 +138,42 @@ def fit(
         validation_freq=validation_freq,
         initial_epoch=initial_epoch,
         epochs=epochs,
-        callbacks=found,
+        callbacks=checked_callbacks,
         verbose=verbose,
         settings=as_json(settings),
-        allow_changes=allow_changes,
     )
-    options = {"log_every": log_every, "save_every": save_every, "keep": keep, "config": config}
-    return _run(model, plan, max_seconds, **options)
+    cadence = Cadence(log_every, None, save_every)
+    options = Options(call.logdir, cadence, keep, config, allow_changes, quiet=verbose == 0)
+    return _train(model, plan, options, max_seconds)
 
 
-def _run(
-    model: keras.Model, plan: Plan, max_seconds: float | None, **options: Any
+def _train(
+    model: keras.Model, plan: Plan, options: Options, max_seconds: float | None
 ) -> keras.callbacks.History:
-    fitter = Fitter(model, plan, **options)
-    callbacks = fitter.callbacks
+    mode = "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
+    placement = place(keras_internals.strategy_of(model), mode, math.inf)
+
+    def open_source(listener: Listener) -> KerasEpochs:
+        source = KerasEpochs(plan.data, listener, placement.own_rows, plan.initial_epoch)
+        source.skip_orders(plan.call.first_step)
+        return source
+
+    run = new_run(options, mode, placement, open_source)
+    program = FitProgram(model, plan, run, placement)
+    callbacks = program.callbacks
     try:
-        report = fitter.train(epochs=plan.epochs, max_seconds=max_seconds)
+        Loop(run, program.stepper, program).train(Target(None, plan.epochs), max_seconds, False)
     except BaseException:
         callbacks.close_files()
         raise
     finally:
         # The script's later draws, such as a new layer's, must not depend on a restart.
-        random.setstate(fitter.script_random)
-    callbacks.history.finished = report.finished
-    if report.finished:
+        random.setstate(program.script_random)
+    callbacks.history.finished = run.is_over
+    if run.is_over:
         with keeping_generators():
-            callbacks.end(fitter.logs, in_last_epoch=report.epoch == plan.epochs)
-        plan.call.finish(report.step, fitter.logs, fitter.sources)
+            callbacks.end(program.logs, in_last_epoch=finished_epochs(run.source) == plan.epochs)
+        plan.call.finish(run.progress.step, program.logs, program.sources)
     else:
         callbacks.close_files()
         plan.call.pause(model, plan.initial_epoch)
@@ -188,8 +204,7 @@ def _check_model(model: Any) -> None:
 
 def _check_counts(lowest: int, **counts: Any) -> None:
     for name, value in counts.items():
-        if value is not None and (not isinstance(value, numbers.Integral) or int(value) < lowest):
-            raise ValueError(f"{name} is {value!r}; give a whole number, {lowest} or more.")
+        check_count(name, value, lowest)
 
 
 def _split(arrays: tuple, fraction: float) -> tuple[Any, Any]:

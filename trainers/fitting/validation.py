@@ -1,48 +1,36 @@
 """One validation, as `Model.evaluate` runs it."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from trainers.engine.blocks import Block
 from trainers.engine.engine import Engine
+from trainers.engine.evaluation import EvaluationLoop
 from trainers.engine.placement import Placement
 from trainers.engine.randomness import Randomness
 from trainers.fitting.callbacks import Callbacks
 from trainers.fitting.data import Data
 from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.steps import Logs, Step
-from trainers.schedule import Clock
-from trainers.sources import Listener
+from trainers.run.run import Run
 
 
 class Validation:
-    """Runs a model's `test_step` over the validation data, many batches in one call.
+    """Runs a model's `test_step` over the validation data, with the callbacks around it.
 
     Attributes:
         position: Where the data was after the last whole validation, if there was one.
     """
 
-    def __init__(
-        self,
-        model: keras.Model,
-        data: Data,
-        mode: str,
-        strategy: tf.distribute.Strategy | None,
-        placement: Placement,
-        listener: Listener,
-        training: KerasEpochs,
-    ) -> None:
-        self._model = model
+    def __init__(self, model: keras.Model, data: Data, run: Run, placement: Placement) -> None:
+        self._model, self._poll = model, run.poll_signals
         self._step = Step(model, trains=False)
-        self.source: Any = KerasEpochs(data, listener, placement.own_rows, beside=training)
-        randomness = Randomness(data.seed, strategy)
-        self._engine = Engine(self._step.function, mode, placement, randomness, [])
-        self._revision: int | None = None
-        self._placement = placement
-        self._clock = Clock()
+        self.source = KerasEpochs(data, run.console, placement.own_rows, beside=run.source)
+        step = placement.for_training(self._step.function)
+        engine = Engine(step, run.mode, placement, Randomness(data.seed, placement.strategy))
+        self._loop = EvaluationLoop(engine, placement)
         self.position: dict[str, Any] | None = None
 
     def seek(self, position: dict[str, Any] | None, step: int) -> None:
@@ -50,40 +38,39 @@ class Validation:
         if position is not None:
             self.source.seek(position | {"step": step})
 
-    def run(self, callbacks: Callbacks, between_batches: Callable[[], None], revision: int) -> Logs:
+    def run(self, callbacks: Callbacks, revision: int) -> Logs:
         """The step is traced again for each new `revision` of the model."""
         model, source = self._model, self.source
         model.stop_evaluating = False
         callbacks.call("on_test_begin", {})
         model.reset_metrics()
         source.prepare()
-        if self._engine.is_compiled and revision != self._revision:
-            self._engine.reset()
-            self._engine.trace(source.batch_spec())
-            self._revision = revision
-        while not source.between_epochs:
-            between_batches()
-            if not callbacks.want_test_batches:
-                latest = self._run_batches(self._clock.loop_length)
-            elif model.stop_evaluating and source.taken:
-                self._skip_the_rest()
-            else:
-                callbacks.call("on_test_batch_begin", source.taken, {})
-                latest = self._run_batches(model.steps_per_execution)
-                callbacks.call("on_test_batch_end", source.taken - 1, self._step.batch_logs(latest))
+        self._loop.prepare(source, revision)
+        if callbacks.want_test_batches:
+            latest = self._run_in_groups(callbacks)
+        else:
+            latest = _last(self._loop.blocks(source, self._poll))
         logs = self._step.final_logs(latest)
         callbacks.call("on_test_end", dict(logs))
         self.position = source.state_dict()
         return logs
 
-    def _run_batches(self, count: int) -> dict[str, float]:
-        """Returns the results of the last."""
-        source, started = self.source, time.perf_counter()
-        blocks = list(self._engine.run(source, source.taken + 1, min(count, source.room)))
-        source.count(done := sum(steps for steps, _ in blocks))
-        self._clock.record_loop(done, time.perf_counter() - started)
-        self._clock.limit_loop(-self._placement.highest(-self._clock.loop_length)[0])
-        return {key: values[-1] for key, values in blocks[-1][1].items()}
+    def _run_in_groups(self, callbacks: Callbacks) -> dict[str, float]:
+        model, source = self._model, self.source
+        while not source.between_epochs:
+            self._poll()
+            if model.stop_evaluating and source.taken:
+                list(map(id, source.take(source.room)))  # The next pass starts after these.
+            else:
+                callbacks.call("on_test_batch_begin", source.taken, {})
+                latest = _last(self._loop.next_blocks(source, model.steps_per_execution))
+                callbacks.call("on_test_batch_end", source.taken - 1, self._step.batch_logs(latest))
+        return latest
 
-    def _skip_the_rest(self) -> None:
-        self.source.count(sum(1 for _ in self.source.take(self.source.room)))
+
+def _last(blocks: Iterable[Block]) -> dict[str, float]:
+    """The results of the last batch, which are running means."""
+    latest = {}
+    for _, results in blocks:
+        latest = {key: values[-1] for key, values in results.items()}
+    return latest

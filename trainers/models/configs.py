@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from trainers.folder import RunFolder
+from trainers.run.folder import RunFolder
 
 
 def record(

@@ -13,9 +13,9 @@ from checkpointing import Checkpoint, CheckpointManager
 from checkpointing.internal import despite_pruning
 from trainers import models
 from trainers.datasets import drawings, idx, pictures
-from trainers.folder import RunFolder
 from trainers.models import configs
 from trainers.models.common import Metadata
+from trainers.run.folder import RunFolder
 
 
 class Trained:

@@ -43,6 +43,22 @@ class Position(NamedTuple):
     ended: bool = True
 
 
+class Batches(Protocol):
+    """What an engine needs of a `Source`, or of one pass over an Evaluator's data."""
+
+    @property
+    def taken(self) -> int: ...
+    @property
+    def between_epochs(self) -> bool: ...
+    @property
+    def room(self) -> int: ...
+    @property
+    def runs_python(self) -> bool: ...
+    def batch_spec(self) -> Any: ...
+    def take(self, count: int) -> Iterator: ...
+    def cursor(self, count: int) -> Cursor | None: ...
+
+
 class Source(abc.ABC):
     """Hands out batches, one epoch after another, and finds its way back after a restart.
 
@@ -64,6 +80,11 @@ class Source(abc.ABC):
         self._listener = listener
         self.epoch, self.taken, self.between_epochs = Position()
         self._step = 0  # Of the latest seek.
+
+    @property
+    def room(self) -> int:
+        """The most batches that this epoch may still have, whatever the data holds."""
+        return 2**62
 
     @property
     def runs_python(self) -> bool:
@@ -129,13 +150,7 @@ class Source(abc.ABC):
 
         Data that must be read to get there is read only when the next batch is asked for.
         """
-        saved = record["position"]
-        if "source" in record:
-            position, notes = Position(**saved), record["source"]
-        else:  # Format 1 had one kind of source.
-            position = Position(saved["epoch"], saved["taken"], saved["next"] is None)
-            notes = {"kind": "batches", "first": saved["first"], "next": saved["next"]}
-            notes["format_1"] = record.get("start_values", [])
+        position, notes = Position(**record["position"]), record["source"]
         if notes["kind"] != self.kind:
             self._listener.say(
                 f"This run has read {notes['kind']} so far, and now reads {self.kind}. It goes on "

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainers import signals
+from trainers.run import signals
 from trainers.seeding import borrowing, derive_seed, global_generators, seed_generators
 from trainers.sources import batches, carried, repairs
 from trainers.sources.arrays import Arrays, Batching

@@ -13,14 +13,11 @@ from trainers.sources.base import Listener, Source
 from trainers.sources.batches import END
 from trainers.sources.epochs import Epochs
 from trainers.sources.reach import Reach
+from trainers.sources.readers import Reader
 
 
 class Passes:
-    """An Evaluator's data. Pass number n depends on n alone, in whatever order they are read.
-
-    Attributes:
-        spec: The specs of a batch, if the data is a `tf.data.Dataset`.
-    """
+    """An Evaluator's data. Pass number n depends on n alone, in whatever order they are read."""
 
     def __init__(self, data: Any) -> None:
         self._is_function = batches.is_function(data)
@@ -33,10 +30,10 @@ class Passes:
         self._epochs = Epochs(given, current_seed())
         self._epochs.own_noise = False  # Results are best compared under the same noise.
         self._states = self._epochs.states()
-        self.spec = data.element_spec if isinstance(data, tf.data.Dataset) else None
+        self._spec = data.element_spec if isinstance(data, tf.data.Dataset) else None
 
     @contextlib.contextmanager
-    def reading(self, number: int) -> Iterator[Iterator]:
+    def reading(self, number: int) -> Iterator["Pass"]:
         """Gives the batches of a pass. Afterwards every generator is as it was before."""
         epochs = self._epochs
         # A function is called under the seeds that the Trainer gives the whole evaluation.
@@ -45,17 +42,43 @@ class Passes:
         with borrowing([*epochs.generators, *seeded]):
             start = epochs.states() if self._is_function else None
             carried.set_states(epochs.generators, start or self._states)
-            with contextlib.closing(self._read(number, start)) as pass_batches:
-                yield pass_batches
+            with contextlib.closing(epochs.open(number, start)) as reader:
+                yield Pass(reader, self._spec)
+            epochs.finish()
+            self._states = epochs.states()
 
-    def _read(self, number: int, start: list | None) -> Any:
-        reader = self._epochs.open(number, start)
-        with contextlib.closing(reader):
-            while reader.batch is not END:
-                yield reader.batch
-                reader.step()
-        self._epochs.finish()
-        self._states = self._epochs.states()
+
+class Pass:
+    """The batches of one pass, as an engine takes them.
+
+    Args:
+        spec: The specs of a batch, if the data is a `tf.data.Dataset`.
+    """
+
+    room, runs_python = 2**62, False
+
+    def __init__(self, reader: Reader, spec: Any) -> None:
+        self._reader, self._spec = reader, spec
+
+    @property
+    def taken(self) -> int:
+        return self._reader.index
+
+    @property
+    def between_epochs(self) -> bool:
+        return self._reader.batch is END
+
+    def batch_spec(self) -> Any:
+        return self._reader.batch if self._spec is None else self._spec
+
+    def take(self, count: int) -> Iterator:
+        while count and not self.between_epochs:
+            yield self._reader.batch
+            count -= 1
+            self._reader.step()
+
+    def cursor(self, count: int) -> None:
+        """A pass is read in Python."""
 
 
 class Bystanders:

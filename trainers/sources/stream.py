@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainers import signals
 from trainers.errors import TrainingError
+from trainers.run import signals
 from trainers.seeding import global_generators, remember
 from trainers.sources import batches, carried, diagnosis
 from trainers.sources.base import Cursor, Listener, Position, Source

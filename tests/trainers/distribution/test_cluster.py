@@ -88,7 +88,7 @@ def read_own_rows(index, logdir):
     join(WORKERS, "worker", index)
     trainer = classifier(logdir, make_strategy("multi-worker"), arrays=True)
     trainer.train(epochs=2)
-    rows = np.arange(7)[trainer._placement.own_rows(7)]
+    rows = np.arange(7)[trainer._stepper.placement.own_rows(7)]
     assert rows.tolist() == [[0, 1, 2, 3], [4, 5, 6]][index]
 
 

@@ -13,7 +13,7 @@ from trainers.models import denoiser, gan
 def test_recurrent_models_take_cudnn_except_under_xla(name, monkeypatch):
     def has_cudnn(mode):
         trainer = cases.make(name, None, mode=mode)
-        batch = trainer._source.peek()
+        batch = trainer._run.source.peek()
         with monkeypatch.context() as patch:
             patch.setattr(tf.config, "list_logical_devices", lambda kind=None: ["a GPU"])
             forward = tf.function(lambda: models.load(name).forward(trainer.state, batch))

@@ -9,7 +9,8 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from tests.support.toy import ROWS, shuffled, toy, weights
-from trainers import Evaluator, ResumeWarning, Trainer, schedule, set_seed
+from trainers import Evaluator, ResumeWarning, Trainer, set_seed
+from trainers.run import schedule
 from trainers.sources import Arrays, indexed, open_source
 from trainers.testing import assert_resumable
 
@@ -153,7 +154,7 @@ def test_xla_compiles_one_program_for_blocks_of_any_length():
     trainer = toy(None, lambda: Arrays(ROWS, 2), mode="xla", log_every=7, evaluate=None)
     trainer.train(steps=40)
 
-    ((_, loop, _),) = trainer._engine._loop._traced
+    ((_, loop, _),) = trainer._stepper.engine._loop._traced
     assert loop.function_def.attr["_XlaMustCompile"].b
 
 

@@ -4,8 +4,9 @@ import dataclasses
 import math
 import numbers
 import time
+from typing import NamedTuple
 
-from trainers.sources import Source
+from trainers.sources.base import Source
 
 SAVE_SECONDS = 600.0
 """The time between saves in a run with no `save_every`."""
@@ -19,6 +20,14 @@ def check_count(name: str, value: object, lowest: int) -> None:
         raise ValueError(f"{name} is {value!r}; give a whole number, {lowest} or more.")
 
 
+class Due(NamedTuple):
+    """What the cadences ask for after a step."""
+
+    log: bool
+    evaluate: bool
+    save: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Cadence:
     """Steps between summaries, evaluations and saves. None means at each epoch's end."""
@@ -30,6 +39,9 @@ class Cadence:
     def __post_init__(self) -> None:
         for name, every in vars(self).items():
             check_count(name, every, lowest=1)
+
+    def due(self, step: int, ends_epoch: bool) -> Due:
+        return Due(*(step % every == 0 if every else ends_epoch for every in vars(self).values()))
 
     def steps_to_next(self, step: int) -> float:
         gaps = (every - step % every for every in vars(self).values() if every)

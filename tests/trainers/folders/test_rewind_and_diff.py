@@ -7,9 +7,9 @@ from checkpointing import CheckpointManager
 from summaries import SummaryWriter, read_run
 from tests.support.logs import write_run
 from tests.support.toy import steps_of
-from tests.trainers.runs.conftest import contents, make
+from tests.trainers.folders.conftest import contents, make
 from trainers.cli import main
-from trainers.runs.fork import fork
+from trainers.folders.fork import fork
 
 
 def stepkeeper(capsys, *args):

@@ -13,8 +13,8 @@ import numpy as np
 import summaries
 from checkpointing import Checkpoint, CheckpointError, CheckpointManager
 from checkpointing.internal import despite_pruning
-from trainers.folder import RunFolder
-from trainers.runs.record import RECORD, read_record
+from trainers.run.folder import RunFolder
+from trainers.run.record import KEY, Record
 
 Location = str | os.PathLike[str]
 
@@ -98,7 +98,7 @@ def _variables(
     step = next((each for each in common if start is not None and each >= start), common[-1])
     differences = ours.open(step).differences(theirs.open(step))
     # The record's settings are compared apart, and its saved iterators depend on timing.
-    return step, {k: how for k, how in differences.items() if not f"{k}/".startswith(f"{RECORD}/")}
+    return step, {k: how for k, how in differences.items() if not f"{k}/".startswith(f"{KEY}/")}
 
 
 class _Side:
@@ -139,7 +139,7 @@ class _Side:
     def record(self) -> dict[str, Any]:
         """That of the newest checkpoint, if a Trainer has saved one."""
         try:
-            return despite_pruning(lambda: read_record(self.open()))()
+            return despite_pruning(lambda: vars(Record.read(self.open())))()
         except CheckpointError:
             return {}
 

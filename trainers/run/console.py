@@ -11,9 +11,10 @@ import rich.console
 import rich.progress
 import rich.table
 
+from summaries import mask_urls
 from trainers.errors import ResumeWarning
-from trainers.folder import RunFolder
-from trainers.sources import Source
+from trainers.run.folder import RunFolder
+from trainers.sources.base import Source
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.2
@@ -55,6 +56,7 @@ class Console:
             self._folder = self._bar = None
 
     def say(self, message: str) -> None:
+        message = mask_urls(message)
         with _without_terminal():
             if self._bar:
                 self._bar.console.print(message, markup=False, highlight=False, soft_wrap=True)
@@ -72,13 +74,13 @@ class Console:
     def warn(self, message: str, category: type[Warning] = ResumeWarning) -> None:
         if message not in self._warned:
             self._keep(f"Warning: {message}")
-            warnings.warn(message, category, stacklevel=2)
+            warnings.warn(mask_urls(message), category, stacklevel=2)
             self._warned.add(message)
 
     def write_log(self) -> None:
         """Brings `train.log` up to date. A log that cannot be written must not end a run."""
         if self._folder and self._unwritten:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(OSError):
                 self._folder.append("train.log", "".join(self._unwritten).encode(errors="replace"))
                 self._unwritten.clear()
 
@@ -122,7 +124,7 @@ class Console:
 
     def _keep(self, message: str) -> None:
         if self._folder:
-            self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {message}\n")
+            self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {mask_urls(message)}\n")
             if not self._folder.is_remote:
                 self.write_log()
 

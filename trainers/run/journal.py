@@ -21,8 +21,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO
 
-from trainers.console import Console
-from trainers.folder import RunFolder
+from trainers.run.console import Console
+from trainers.run.folder import RunFolder
 
 NAME = "train/results.journal"
 _STEPS_KEPT = 50_000
@@ -34,7 +34,7 @@ Rows = dict[tuple[int, str], dict[str, bytes]]
 """By step and side, each key's value."""
 
 
-class Repeats:
+class Journal:
     """Keeps each step's and evaluation's results, and compares them with an earlier attempt's.
 
     Args:
@@ -44,7 +44,7 @@ class Repeats:
     def __init__(self, console: Console, may_differ: bool) -> None:
         self._console = console
         self._may_differ = may_differ
-        self._journal: _Journal | None = None
+        self._file: _File | None = None
         self._expected: Rows = {}
         self._choices: object = None
         self._changed = False
@@ -68,17 +68,17 @@ class Repeats:
         self._expected, before = _after(content, step)
         self._changed = self._may_differ or before != conditions
         self._start = self._confirmed = self._saved = step
-        self._journal = _Journal(folder, len(content), _line("start", step, conditions))
+        self._file = _File(folder, len(content), _line("start", step, conditions))
         try:
             yield
             self._conclude()
         finally:
-            self._journal.close()
-            self._journal = None
+            self._file.close()
+            self._file = None
 
     def add(self, side: str, first: int, results: Mapping[str, Sequence[float]]) -> None:
         """Takes the results of the steps from `first` on, or of the evaluation there."""
-        if self._journal is None or first > self._saved + _STEPS_KEPT:
+        if self._file is None or first > self._saved + _STEPS_KEPT:
             return
         packed = {
             key: array.array("d", values).tobytes()
@@ -88,12 +88,12 @@ class Repeats:
         if self._expected:
             self._compare(_rows(side, first, packed))
         encoded = {key: base64.b64encode(values).decode() for key, values in packed.items()}
-        self._journal.append(_line(side, first, encoded))
+        self._file.append(_line(side, first, encoded))
 
-    def mark_save(self, step: int, values: Mapping[str, object]) -> None:
-        if self._journal:
+    def note_save(self, step: int, values: Mapping[str, object]) -> None:
+        if self._file:
             self._saved = step
-            self._journal.start_section(_line("save", step, self._conditions(values)))
+            self._file.start_section(_line("save", step, self._conditions(values)))
 
     def _conditions(self, values: Mapping[str, object]) -> str:
         # A text may be a name that Keras has generated.
@@ -134,8 +134,8 @@ class Repeats:
         self._expected, self._confirmed = {}, self._start
 
 
-class _Journal:
-    """The file. It keeps the last two sections, as the newest save may still be lost.
+class _File:
+    """The journal's file. It keeps the last two sections, as the newest save may still be lost.
 
     Nothing is written before the first results, and no failure to write may end a run.
     """
@@ -144,7 +144,7 @@ class _Journal:
         self._folder, self._size = folder, size
         self._sections = collections.deque([[header]], maxlen=2)
         self._unwritten = b"\n" + header  # A killed run may have left half a line.
-        self._file: BinaryIO | None = None
+        self._handle: BinaryIO | None = None
         self._uploaded_at = time.monotonic()
         self._upload: threading.Thread | None = None
         self._is_used = False
@@ -154,8 +154,8 @@ class _Journal:
         self._is_used = True
         if not self._folder.is_remote:
             with contextlib.suppress(OSError):
-                self._file = self._file or self._folder.open_for_append(NAME)
-                self._size += self._file.write(self._unwritten + line)
+                self._handle = self._handle or self._folder.open_for_append(NAME)
+                self._size += self._handle.write(self._unwritten + line)
             self._unwritten = b""
         elif time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
             self._uploaded_at = time.monotonic()
@@ -165,14 +165,14 @@ class _Journal:
     def start_section(self, line: bytes) -> None:
         self._sections.append([])
         self.append(line)
-        if self._file and self._size > 2 * len(whole := self._whole()) + _COMPACT_BYTES:
-            self._file.close()
-            self._file, self._size = None, len(whole)
+        if self._handle and self._size > 2 * len(whole := self._whole()) + _COMPACT_BYTES:
+            self._handle.close()
+            self._handle, self._size = None, len(whole)
             self._rewrite(whole)
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self._handle:
+            self._handle.close()
         if self._upload:
             self._upload.join()
         if self._folder.is_remote and self._is_used:

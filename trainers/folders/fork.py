@@ -10,8 +10,8 @@ from typing import Literal
 
 from checkpointing import Checkpoint, CheckpointError
 from summaries import copy_run, mask_urls
-from trainers.folder import Origin, RunFolder
-from trainers.runs.record import WRITERS, read_config
+from trainers.run.folder import Origin, RunFolder
+from trainers.run.record import WRITERS, Record
 
 Step = int | Literal["best"] | None
 
@@ -85,7 +85,7 @@ def _copy(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
     assert origin
     for name, key in WRITERS.items():
         copy_run(parent.address_to_read(name), child / name, checkpoint.state_dict(key))
-    child.write_config(read_config(checkpoint))
+    child.write_config(Record.read(checkpoint).config)
     child.write("train.log", f"Forked from {origin.parent} at step {origin.step}.\n".encode())
     child.record_origin(dataclasses.replace(origin, complete=True))
     return origin.step
@@ -95,7 +95,7 @@ def _copy_checkpoint(parent: RunFolder, child: RunFolder, step: Step, given: str
     while True:
         checkpoint = Checkpoint.open(parent.location, step)
         try:
-            read_config(checkpoint)  # Refuses one that is no Trainer's, before anything is written.
+            Record.read(checkpoint)  # Refuses one that is no Trainer's, before anything is written.
             assert checkpoint.step is not None
             child.record_origin(Origin(parent.absolute, given, checkpoint.step, complete=False))
             checkpoint.copy_to(child / "checkpoints")

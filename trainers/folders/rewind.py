@@ -4,15 +4,15 @@ import os
 from typing import Literal
 
 from checkpointing import Checkpoint, CheckpointManager
-from trainers.folder import RunFolder
-from trainers.runs.record import read_config
+from trainers.run.folder import RunFolder
+from trainers.run.record import Record
 
 
 def rewind(location: str | os.PathLike[str], step: int | Literal["best"]) -> tuple[int, list[int]]:
     """Makes the run resume from `step`. Returns that step, and the later ones that it set aside."""
     folder = RunFolder(location)
     checkpoint = Checkpoint.open(folder / "checkpoints", step)
-    config = read_config(checkpoint)
+    config = Record.read(checkpoint).config
     with CheckpointManager(folder / "checkpoints", {}) as manager:
         before = manager.steps
         chosen = manager.rollback(checkpoint.step)

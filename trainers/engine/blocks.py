@@ -16,7 +16,7 @@ Block = tuple[int, dict[str, list[float]]]
 _XLA_STEPS = 256  # XLA needs a fixed size for the results. Any other would compile again.
 
 
-class Loop:
+class CompiledLoop:
     """Applies a compiled step to the batches at a source's cursor.
 
     Args:
@@ -34,18 +34,18 @@ class Loop:
         """Runs `count` updates from number `first` on, or fewer if the cursor has no more."""
         xla = self._xla and cursor.limit is not None
         count = min(count, cursor.limit or count, _XLA_STEPS if xla else count)
-        found = next((entry for entry in self._traced if entry[0] == cursor.spec), None)
-        _, loop, keys = entry = found or self._trace(cursor, source.batch_spec(), xla)
+        known = next((entry for entry in self._traced if entry[0] == cursor.spec), None)
+        _, loop, keys = entry = known or self._trace(cursor, source.batch_spec(), xla)
         span = tf.constant(np.array([first, count], np.int64))
         try:
             done, more, value, results = call_unchecked(loop, (cursor.value, span, cursor.tables))
         except tf.errors.InvalidArgumentError as error:
-            if found or not xla or "compile-time constant" not in error.message:
+            if known or not xla or "compile-time constant" not in error.message:
                 raise
             # The step takes a shape from its batch's values, so XLA must compile it by itself.
             self._xla = False
             return self.run(source, cursor, first, count)
-        if not found:
+        if not known:
             self._traced.append(entry)
         source.advance(done := int(done.numpy()), value, bool(more.numpy()))
         return done, dict(zip(keys, results.numpy()[:done].T.tolist(), strict=True))

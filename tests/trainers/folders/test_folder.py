@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from summaries import SummaryWriter, read_run
-from tests.trainers.runs.conftest import contents
-from trainers.folder import RunFolder
+from tests.trainers.folders.conftest import contents
+from trainers.run.folder import RunFolder
 
 
 def test_the_same_config_changes_nothing_and_another_spares_the_users_events(tmp_path):

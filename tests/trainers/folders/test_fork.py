@@ -15,11 +15,11 @@ from checkpointing import Checkpoint, CheckpointError, CheckpointManager, Keep
 from summaries import read_run
 from tests.support.jobs import ROOT, wait_until
 from tests.support.toy import steps_of, toy
-from tests.trainers.runs.conftest import contents, make
+from tests.trainers.folders.conftest import contents, make
 from trainers import TrainingError, fork
 from trainers.cli import main
-from trainers.folder import RunFolder
-from trainers.runs.diff import diff
+from trainers.folders.diff import diff
+from trainers.run.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -1,0 +1,137 @@
+"""Brings a Trainer's state to any step of its run, without writing anything."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from checkpointing.internal import Inventory, Snapshot
+from trainers.changes import hyperparameters, optimizers
+from trainers.errors import TrainingError
+from trainers.loop import Loop, Program
+from trainers.run.progress import Progress
+from trainers.run.record import Record
+from trainers.run.run import Run
+from trainers.run.schedule import Clock, Target
+from trainers.stepper import Stepper
+
+_KEEP_START_BYTES = 128 << 20
+
+
+class Start:
+    """The state and the position that a run started from, for a replay from before any checkpoint."""
+
+    def __init__(self, run: Run, stepper: Stepper) -> None:
+        self._run, self._stepper = run, stepper
+        self._position = run.source.state_dict()
+        self._snapshot: Snapshot | None = None
+
+    def keep(self) -> None:
+        """Copies the state, if it is small and nothing has touched it yet."""
+        stepper = self._stepper
+        if stepper.is_untouched and _size(stepper.inventory()) <= _KEEP_START_BYTES:
+            self._snapshot = Snapshot(stepper.state)
+
+    def restore(self) -> None:
+        run, stepper = self._run, self._stepper
+        if not stepper.is_untouched:
+            self._restore_state()
+        if not stepper.is_untouched or run.progress.step:
+            run.go_to(Progress(), self._position)
+        if run.stages.edits or not stepper.is_untouched:
+            stepper.set_hyperparameters({}, as_saved=True)
+
+    def _restore_state(self) -> None:
+        first, now = self._snapshot, self._stepper.inventory()
+        known = {id(v) for v in first.inventory.variables.values()} if first else set()
+        new = {key for key, variable in now.variables.items() if id(variable) not in known}
+        built_since = [k for k in optimizers.outermost(now) if any(_under(x, k) for x in new)]
+        if first is None or not all(any(_under(x, key) for key in built_since) for x in new):
+            raise TrainingError(
+                "No checkpoint is early enough, and this Trainer no longer has the state that the "
+                "run started from. Make the model and the Trainer anew, and call that one."
+            )
+        for key in built_since:
+            optimizers.unbuild(now.parts[key])
+            self._stepper.tracer.invalidate()
+        first.restore(writers=False)
+
+
+class Replay:
+    """Goes back to the last checkpoint before a step, and trains from there as the run did.
+
+    Attributes:
+        first_step: The first update that the latest replay has run, or would have.
+    """
+
+    def __init__(self, run: Run, stepper: Stepper, program: Program, loop: Loop) -> None:
+        self._run, self._stepper, self._program, self._loop = run, stepper, program, loop
+        self.first_step = 1
+
+    def up_to(self, step: int) -> Any:
+        """Stops just before update `step`, and returns the batch of that update."""
+        run, stepper = self._run, self._stepper
+        with self._reading():
+            self._go_back_before(step)
+            self.first_step, stepper.is_untouched = run.progress.step + 1, False
+            edits = [edit for edit in run.stages.edits if edit.step >= run.progress.step]
+            for edit in edits:
+                if edit.other and edit.step > run.progress.step:
+                    run.console.warn(
+                        f"The run was changed after step {edit.step} ({edit.other}), and the "
+                        "replay uses today's program throughout, so it may differ from the run."
+                    )
+            while True:
+                self._loop.report_step()
+                while edits and edits[0].step <= run.progress.step:
+                    hyperparameters.assign(stepper.inventory(), edits.pop(0).new)
+                    stepper.notice_changes()
+                if run.progress.step >= step - 1:
+                    break
+                pause = min([step - 1, *(edit.step for edit in edits)])
+                self._program.run_steps(Target(pause, None))
+            stepper.step_tensor.assign(step)
+            return run.source.peek()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Takes no lock and logs nothing. Hooks get a scratch folder for their own files."""
+        run, stepper = self._run, self._stepper
+        run.clock, run.is_past, self._loop.is_current = Clock(), False, False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(stepper.running())
+            stack.enter_context(run.muted())
+            stack.callback(setattr, run, "logdir", run.logdir)
+            run.logdir = run.logdir and stack.enter_context(tempfile.TemporaryDirectory())
+            stack.callback(self._program.close)
+            stack.enter_context(run.checkpoints.opened(stepper.state, keep=None))
+            stack.enter_context(stepper.in_control())
+            yield
+
+    def _go_back_before(self, step: int) -> None:
+        run, stepper = self._run, self._stepper
+        checkpoint = newest = run.checkpoints.open_newest()
+        if newest:
+            run.admit(record := Record.read(newest))
+            run.stages.edits = record.edits
+            if record.progress.step >= step:
+                checkpoint = run.checkpoints.open_before(step)
+        if checkpoint is None:
+            self._loop.start_afresh()
+            return
+        record = Record.read(checkpoint)
+        run.go_to(record.progress, record.data)
+        self._loop.prepare_once()
+        stepper.restore(checkpoint, record, may_differ=run.options.allow_changes)
+        # From the newest checkpoint on, the script's new values count, as they would in training.
+        stepper.set_hyperparameters(stepper.history(record), as_saved=checkpoint is not newest)
+
+
+def _under(key: str, owner: str) -> bool:
+    return key.startswith(f"{owner}/")
+
+
+def _size(inventory: Inventory) -> int:
+    variables = inventory.variables.values()
+    arrays = sum(getattr(part, "nbytes", 0) for part in inventory.parts.values())
+    return arrays + sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)

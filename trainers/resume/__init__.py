@@ -1,1 +1,0 @@
-"""Locks a run, saves it, and brings it back."""

@@ -1,0 +1,121 @@
+"""What a checkpoint knows of its run, and how the records of earlier formats are read."""
+
+import dataclasses
+from typing import Any, Self
+
+from checkpointing import Checkpoint, CheckpointError
+from summaries.internal import mask_secrets
+from trainers.run.progress import Phase, Progress
+from trainers.run.stages import Edit, History
+
+OWN = "trainer"
+"""The name under which a run's own state is saved beside the user's."""
+
+KEY = f"{OWN}/ledger"
+"""The record's key in a checkpoint."""
+
+WRITERS = {"train": f"{OWN}/writer", "eval": f"{OWN}/eval_writer"}
+"""The key of the writer of each folder of a run."""
+
+FORMAT = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Record:
+    """All that a checkpoint holds besides the state.
+
+    Attributes:
+        progress: The step, and the results so far.
+        data: The position in the data, as its `Source` gave it.
+        settings: The config, the mode and the seed.
+        environment: The versions and the hardware. None stands for a value that is not known.
+        target: That of the call that saved it.
+        edits: The changes that the script has made to the run, oldest first.
+        hyperparameters: Their values, and those that the script has given them. None in format 1.
+        optimizers: The class of each optimizer, by key.
+        copies: The values of variables that differ between the workers of a cluster, by key.
+        fit: What `fit` adds, or None if the run is not one of `fit`.
+    """
+
+    progress: Progress
+    data: dict[str, Any]
+    settings: dict[str, Any]
+    environment: dict[str, Any]
+    target: str | None
+    edits: list[Edit]
+    hyperparameters: History | None = None
+    optimizers: dict[str, str] = dataclasses.field(default_factory=dict)
+    copies: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fit: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        try:
+            fields = upgrade(checkpoint.state_dict(KEY))
+        except KeyError:
+            raise CheckpointError(
+                f"{checkpoint} was not saved by a Trainer, so there is no run to go with it.",
+                "In Python, warm_start loads its weights, and a manager's rollback goes back to it.",
+            ) from None
+        del fields["format"]
+        fields["progress"] = Progress(**fields["progress"])
+        fields["edits"] = [Edit(**edit) for edit in fields["edits"]]
+        return cls(**fields)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.settings.get("config", {})
+
+    def as_plain(self) -> dict[str, Any]:
+        progress = vars(self.progress) | {"phase": int(self.progress.phase)}
+        edits = [vars(edit) for edit in self.edits]
+        return {"format": FORMAT, **vars(self), "progress": progress, "edits": edits}
+
+
+def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
+    """A record of any format, with the fields of the current one."""
+    if "format" in saved:
+        return dict(saved)
+    # Formats 1 and 2 were one flat dict, to which format 2 added keys.
+    step, fit = saved["step"], saved.get("fit")
+    progress = {
+        "step": step,
+        "phase": Phase((saved["reported"] == step) + (saved["concluded"] == step)),
+        "evaluations": saved["evaluations"],
+        "eval": saved["eval"],
+        "stopped_by": saved.get("stopped_by", "A hook") if saved["stopped"] else None,
+        "reopened": saved.get("reopened", {}),
+        "latest": dict(saved["train"]) if fit else {},
+        "totals": {key: tuple(pair) for key, pair in saved["totals"].items()},
+        "logged": saved["train"],
+    }
+    if fit and fit["validation"]:
+        fit = fit | {"validation": _upgrade_position(fit["validation"])}
+    return {
+        "format": FORMAT,
+        "progress": progress,
+        "data": _upgrade_position(saved),
+        "settings": mask_secrets(saved["settings"]),
+        "environment": {"stepkeeper": None, "op determinism": None} | saved["environment"],
+        "target": saved.get("target"),
+        "edits": saved.get("edits", []),
+        "hyperparameters": saved.get("hyperparameters"),
+        "optimizers": saved.get("optimizers", {}),
+        "copies": saved.get("copies", {}),
+        "fit": fit and {"constants": {}} | fit,
+    }
+
+
+def _upgrade_position(saved: dict[str, Any]) -> dict[str, Any]:
+    position = saved["position"]
+    if "source" not in saved:  # Format 1 had one kind of source.
+        notes = {"kind": "batches", "first": position["first"], "next": position["next"]}
+        notes["format_1"] = saved.get("start_values", [])
+        ended = position["next"] is None
+        position = {"epoch": position["epoch"], "taken": position["taken"], "ended": ended}
+        return {"position": position, "source": notes}
+    data = {"position": position, "source": saved["source"]}
+    if "keras_epoch" not in saved:
+        return data
+    epoch = dict(zip(("epoch", "taken", "ended"), saved["keras_epoch"], strict=True))
+    return {"position": epoch, "source": {"kind": "Keras's epochs", "passes": data}}

@@ -1,0 +1,265 @@
+"""Run: the folder, the step, the writers and the record of one training run."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from checkpointing import Keep
+from summaries import SummaryWriter
+from trainers.errors import NonFiniteError, TrainingError
+from trainers.report import Report, direction
+from trainers.run.checkpoints import Checkpoints, Peers
+from trainers.run.console import Console
+from trainers.run.folder import RunFolder
+from trainers.run.journal import Journal
+from trainers.run.progress import Progress
+from trainers.run.record import Record
+from trainers.run.schedule import Cadence, Clock, Due, Target, finished_epochs
+from trainers.run.settings import differences
+from trainers.run.signals import Abandoned, Signals
+from trainers.run.stages import Stages
+from trainers.sources.base import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the user has asked of a run. `Trainer` describes these."""
+
+    logdir: str | os.PathLike[str] | None
+    cadence: Cadence
+    keep: Keep
+    config: Any
+    allow_changes: bool
+    quiet: bool
+
+
+class Interruption(NamedTuple):
+    """What cuts into a run from outside. All peers see the same one."""
+
+    signal: int
+    time_is_up: bool
+    save_is_overdue: bool
+
+    @property
+    def ends_call(self) -> bool:
+        return bool(self.signal) or self.time_is_up
+
+
+class Run:
+    """Decides when to log, to save and to end, and whether a start may go on from a checkpoint.
+
+    Args:
+        settings: What must stay the same for a resume.
+        environment: Gives what should stay the same for an exact one.
+        open_source: Makes the source of batches, given where to send its messages.
+
+    Attributes:
+        folder: The run's folder, if this process writes it.
+        evaluates: There is something to evaluate. Whoever drives the run sets this.
+        directions: Gives, for each Keras metric that says so, whether its "min" or "max" is best.
+        is_past: The run has gone beyond this call's target, so the call is an earlier stage of a
+            script that has been restarted.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        *,
+        settings: dict[str, Any],
+        environment: Callable[[], dict[str, Any]],
+        peers: Peers,
+        open_source: Callable[[Console], Source],
+    ) -> None:
+        self.options, self.settings, self._environment = options, settings, environment
+        self._peers, self.evaluates = peers, False
+        self.directions: Callable[[], Mapping[str, str]] = dict
+        shared = None if options.logdir is None else RunFolder(options.logdir)
+        self.folder = folder = shared if peers.is_chief else None
+        self.logdir = folder.location if folder else None
+        self.writer = SummaryWriter(folder / "train" if folder else None)
+        self.eval_writer = SummaryWriter(folder / "eval" if folder else None)
+        self.checkpoints = Checkpoints(shared, peers)
+        self.console = Console(options.quiet or not peers.is_chief, folder)
+        self.signals = Signals(may_abandon=not peers.has_peers)
+        self.journal = Journal(self.console, may_differ=options.allow_changes)
+        self.source = open_source(self.console)
+        self.progress, self.stages, self.clock = Progress(), Stages(), Clock()
+        self.is_past = False
+        self._config_is_written = False
+
+    # Starting.
+
+    @contextlib.contextmanager
+    def opened(self, state: Mapping[str, Any], target: Target, reopen: bool) -> Iterator[None]:
+        """Locks the folder for one call. On leaving, all that was logged and saved is durable."""
+        keep = self.options.keep
+        if keep.metric and not keep.mode:
+            keep = dataclasses.replace(keep, mode=direction(keep.metric, self.directions()))
+        with self.checkpoints.opened(state, keep), self.console.opened():
+            self.stages.begin(target, reopen)
+            try:
+                yield
+            finally:
+                self.writer.sync()
+                self.eval_writer.sync()
+
+    def admit(self, record: Record) -> list[str]:
+        """Refuses to go on from a record with other settings. Returns the changes if allowed."""
+        self._config_is_written = False
+        saved, now = dict(record.settings), self._environment()
+        before = {k: now.get(k) if v is None else v for k, v in record.environment.items()}
+        if before.get("gpus") != now.get("gpus") and "eager" not in (saved["mode"], self.mode):
+            saved["mode"] = self.mode  # Keras turns XLA on by itself where it finds a GPU.
+        changes = self.allow(differences(saved, self.settings))
+        if outside := "; ".join(differences(before, now)):
+            self.console.warn(f"The resume may not be bit-exact: {outside}.")
+        return changes
+
+    def allow(self, differences: Iterator[str]) -> list[str]:
+        """Announces settings that have changed, or refuses them if changes are not allowed."""
+        if (changes := list(differences)) and not self.options.allow_changes:
+            raise TrainingError(
+                f"The run in {self.checkpoints.folder} has other settings: {'; '.join(changes)}. "
+                "Use another logdir, or go on with allow_changes=True (--allow-changes)."
+            )
+        if changes:
+            self.console.say(f"Continuing with changed settings: {'; '.join(changes)}.")
+        return changes
+
+    @property
+    def mode(self) -> str:
+        return self.settings["mode"]
+
+    def go_to(self, progress: Progress, data: dict[str, Any]) -> None:
+        """Sets the count and the position in the data."""
+        self.progress = progress
+        with self.signals.abandoning():
+            self.source.seek(data | {"step": progress.step})
+
+    def has_passed_target(self) -> bool:
+        step, stage_end = self.progress.step, self.stages.end_of_this_stage()
+        ended_earlier = stage_end is not None and stage_end.step < step
+        return ended_earlier or self.stages.target.is_passed(step, self.source)
+
+    def checking_repeats(
+        self, program: object, values: Mapping[str, object]
+    ) -> contextlib.AbstractContextManager:
+        """Inside, results go to the journal, and are compared with an earlier attempt's."""
+        cadence = self.options.cadence
+        choices = self.settings, self._environment(), cadence.log_every, cadence.evaluate_every
+        folder = None if self._peers.is_remote else self.folder
+        return self.journal.watching(folder, self.progress.step, [choices, program], values)
+
+    def write_config(self) -> None:
+        """Records the config, before the first step that runs under it."""
+        if self.folder and not self._config_is_written:
+            self.folder.record_config(self.settings["config"])
+        self._config_is_written = True
+
+    # Steps.
+
+    def steps_to_run(self, target: Target) -> int:
+        """How many steps may run before something is due, or the clock asks for a cut."""
+        step = self.progress.step
+        room = min(self.options.cadence.steps_to_next(step), target.steps_left(step))
+        return int(min(room, self.clock.loop_length))
+
+    def add_steps(
+        self, count: int, results: Mapping[str, Sequence[float]], running: Collection[str]
+    ) -> None:
+        """Counts finished steps. The results under the `running` keys are means already."""
+        self.journal.add("train", self.progress.step + 1, results)
+        self.progress.add(count, results, running)
+
+    def add_evaluation(self, results: dict[str, float]) -> None:
+        self.progress.record_evaluation(results)
+        self.journal.add("eval", self.progress.step, {k: [v] for k, v in results.items()})
+
+    def due(self) -> Due:
+        due = self.options.cadence.due(self.progress.step, self.source.between_epochs)
+        return due if self.evaluates else due._replace(evaluate=False)
+
+    def report(self, *, logs: bool = True, provisional: bool = False) -> Report:
+        progress = self.progress
+        return Report(
+            step=progress.step,
+            epoch=finished_epochs(self.source),
+            train=progress.summary(),
+            eval=None if progress.eval is None else dict(progress.eval),
+            writer=self.writer,
+            eval_writer=self.eval_writer,
+            logdir=self.logdir,
+            provisional=provisional,
+            stopped=bool(progress.stopped_by),
+            _logs=logs,
+            _has_evaluator=self.evaluates,
+            _directions=self.directions,
+        )
+
+    def write_summary(self, results: Mapping[str, float]) -> None:
+        self.writer.scalars(results, step=self.progress.step)
+        if rate := self.clock.take_rate():
+            self.writer.scalar("time/steps_per_second", rate, step=self.progress.step)
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        with self.writer.muted(), self.eval_writer.muted():
+            yield
+
+    # Saving and ending.
+
+    def save(self, metrics: Mapping[str, float], **more: Any) -> None:
+        """Starts a save. `more` are the fields of the record that the run does not know itself."""
+        record = Record(
+            progress=self.progress,
+            data=self.source.state_dict(),
+            settings=self.settings,
+            environment=self._environment(),
+            target=str(self.stages.target),
+            edits=self.stages.edits,
+            **more,
+        )
+        self.checkpoints.save(record, metrics)
+
+    def interruption(self) -> Interruption:
+        """Peers must act alike, whatever each has seen. So every peer must call this."""
+        clock = self.clock
+        overdue = self.options.cadence.save_every is None and clock.save_is_due()
+        received, time_is_up, late, shortest = self._peers.highest(
+            self.signals.received, clock.time_is_up(), overdue, -clock.loop_length
+        )
+        clock.limit_loop(-shortest)
+        self.signals.adopt(received)
+        return Interruption(received, bool(time_is_up), bool(late))
+
+    def poll_signals(self) -> None:
+        """Abandons the work under way if any peer has had a signal."""
+        if self._peers.highest(self.signals.received)[0]:
+            raise Abandoned
+
+    @property
+    def is_over(self) -> bool:
+        ended = bool(self.progress.stopped_by) or self.is_past
+        return ended or self.stages.target.is_reached(self.progress.step, self.source)
+
+    def non_finite(self, problem: str, step: int, key: str | None = None) -> NonFiniteError:
+        """The error for a value that is NaN or infinite, with the way back."""
+        saved_step = self.checkpoints.saved_step
+        last = f"The last good checkpoint is step {saved_step}."
+        if saved_step is None:
+            last = "There is no checkpoint to go back to."
+        error = NonFiniteError(f"{problem} {last}", step, key)
+        error.remedy = "Try a lower learning rate, or clip the gradients."
+        return error
+
+    def say_why_it_stops(self, received: int) -> None:
+        """For a call that ends before its run does."""
+        self.checkpoints.wait()
+        step = self.progress.step
+        why = f"on {signal.Signals(received).name}" if received else "as the time is up"
+        is_saved = self.checkpoints.saved_step == step
+        saved = " The run is saved; run the same command again to go on." if is_saved else ""
+        self.console.say(f"Stopping at step {step} {why}.{saved}")

@@ -1,0 +1,54 @@
+"""A run's settings as plain values without secrets, and how two sets of them differ."""
+
+import dataclasses
+import enum
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from summaries.internal import MASK, mask_secrets
+
+
+def as_json(config: Any) -> dict[str, Any]:
+    """A user's config as plain JSON values, with its secrets masked."""
+    try:
+        plain = json.loads(json.dumps({} if config is None else config, default=_simplify))
+    except TypeError as error:
+        raise TypeError(f"config cannot be stored: {error}") from None
+    if not isinstance(plain, dict):
+        raise TypeError(f"config is a {type(config).__name__}; give a dict or a dataclass.")
+    return mask_secrets(plain)
+
+
+def _simplify(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if type(value).__name__.endswith("Namespace"):
+        return vars(value)
+    raise TypeError(f"it holds a {type(value).__name__}. Use numbers, strings, lists and dicts.")
+
+
+def differences(
+    saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
+) -> Iterator[str]:
+    """One phrase for each entry that is not the same. A secret may come, go and change."""
+    for key in {**saved, **now}:
+        if isinstance(saved.get(key), dict) and isinstance(now.get(key), dict):
+            yield from differences(saved[key], now[key], f"{prefix}{key}.")
+        elif MASK not in (saved.get(key), now.get(key)):
+            old, new = (json.dumps(side[key]) if key in side else "absent" for side in (saved, now))
+            if old != new:
+                yield f"{prefix}{key} was {old} and is now {new}"

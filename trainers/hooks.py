@@ -34,10 +34,10 @@ class _Plateau:
 
     def _patience_runs_out(self, report: Report) -> bool:
         value = report.metric(self._metric)
-        if self._mode is None:
-            self._mode = metric_mode(self._metric, direction(self._metric, report._directions()))
         if value is None or report.provisional:
             return False
+        if self._mode is None:
+            self._mode = metric_mode(self._metric, direction(self._metric, report._directions()))
         loss = value if self._mode == "min" else -value
         if loss < self._lowest - self._min_delta:
             self._lowest, self._waited = loss, 0
@@ -52,8 +52,8 @@ class _Plateau:
 class EarlyStopping(_Plateau):
     """Stops the run when `metric` has not improved for `patience` evaluations in a row.
 
-    `mode` says whether its "min" or its "max" is best. By default that follows from the Keras metric
-    of that name, or else from the name, as for `Keep`.
+    `mode` says whether its "min" or its "max" is best. By default that follows from the Keras
+    metric of that name, or else from the name, as for `Keep`.
     """
 
     def __init__(

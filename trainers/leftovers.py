@@ -57,4 +57,5 @@ def passed_on(run: Run, stepper: Stepper) -> Iterator[bool]:
 def _digest(variable: tf.Variable) -> int:
     copy = components(variable)[0]
     value = as_array(tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype))
-    return xxhash.xxh3_64_intdigest(repr(value) if value.dtype.hasobject else value.tobytes())
+    data = repr(value).encode() if value.dtype.hasobject else value.tobytes()
+    return xxhash.xxh3_64_intdigest(data)

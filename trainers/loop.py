@@ -24,11 +24,13 @@ class Program(Protocol):
 
     Attributes:
         names: Those of the user's functions that it calls between steps.
-        has_diverged: A result was not finite, so the state must not be saved any more.
     """
 
     names: list[str]
-    has_diverged: bool
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether a result was not finite, so that the state must not be saved any more."""
 
     def starting(self, record: Record | None) -> contextlib.AbstractContextManager:
         """Surrounds the way to a checkpoint with that record, or to the start of the run."""

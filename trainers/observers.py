@@ -69,7 +69,8 @@ class Observers:
 
     def evaluate(self) -> dict[str, float]:
         """Calls each evaluator, and undoes what it has changed."""
-        run, stepper, results = self._run, self._stepper, {}
+        run, stepper = self._run, self._stepper
+        results: dict[str, float] = {}
         number = run.progress.evaluations
         context = EvaluationContext(run.mode, stepper.placement, number, run.poll_signals)
         stepper.publish_step()

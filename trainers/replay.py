@@ -19,7 +19,7 @@ _KEEP_START_BYTES = 128 << 20
 
 
 class Start:
-    """The state and the position that a run started from, for a replay from before any checkpoint."""
+    """The state and the position that a run started from, for a replay that has no checkpoint."""
 
     def __init__(self, run: Run, stepper: Stepper) -> None:
         self._run, self._stepper = run, stepper

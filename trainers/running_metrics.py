@@ -39,7 +39,7 @@ class RunningMetrics:
         self._holders: list[Any] = []
 
     def follow(self, function: Any) -> None:
-        """Looks at a step that is about to run: at its concrete function, or None if it is eager."""
+        """Looks at the concrete function of a step that is about to run. None means eager."""
         values = [place.get() for place in find(self._step)]
         self._holders = [x for x in values if isinstance(x, keras.Metric | keras.Layer)]
         if function is None:
@@ -102,7 +102,7 @@ class CompiledMetrics(Mapping[str, keras.Variable]):
 
 def metrics_in(values: Iterable) -> list[keras.Metric]:
     """The metrics among these values, and those of the layers among them."""
-    metrics = {}
+    metrics: dict[int, keras.Metric] = {}
     for value in values:
         if isinstance(value, keras.Metric | keras.Layer):
             metrics |= {

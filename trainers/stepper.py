@@ -223,7 +223,7 @@ class Stepper:
         }
 
     def restore(self, checkpoint: Checkpoint, record: Record, *, may_differ: bool) -> list[str]:
-        """Loads a checkpoint. Returns the optimizers and hooks that stay as the script made them."""
+        """Loads a checkpoint. Names the optimizers and hooks that stay as the script made them."""
         self.is_untouched = False
         loader = loading.Loader(self._run.checkpoints, checkpoint, self.state, record.optimizers)
         if not self.engine.is_compiled:

@@ -102,7 +102,7 @@ def leaves(value: Any) -> None:
 
 
 def _order(tensor: Any) -> tuple[int, ...] | None:
-    """How the axes lie in memory, as under `channels_last`. Empty for the usual way; None if sparse."""
+    """The axes' order in memory, as under `channels_last`. Empty if usual, and None if sparse."""
     if tensor.layout != torch.strided:
         return None
     if tensor.is_contiguous():

@@ -56,7 +56,7 @@ def test_a_provisional_call_changes_nothing():
 def test_early_stopping_counts_across_restarts_and_stays_stopped(tmp_path):
     scores = [5, 3, 4, 2, 2, 6, 1, 0]
     for target in (5, 9, 11, 16, 16):
-        report = scored(tmp_path, scores, EarlyStopping("score", patience=2)).train(steps=target)
+        report = scored(tmp_path, scores, EarlyStopping("score", 2, "min")).train(steps=target)
 
     assert (report.step, report.stopped) == (12, True)
 
@@ -72,7 +72,7 @@ def test_the_rate_falls_on_each_plateau_down_to_its_floor(tmp_path):
 
 
 def test_a_hook_can_follow_a_training_result():
-    report = toy(hooks=[EarlyStopping("train/step", patience=2)]).train(steps=50)
+    report = toy(hooks=[EarlyStopping("train/step", patience=2, mode="min")]).train(steps=50)
 
     assert report.step == 9
 

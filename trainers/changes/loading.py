@@ -51,7 +51,7 @@ class Loader:
                 optimizers.unbuild(optimizer)
 
     def load(self, *, may_differ: bool) -> list[str]:
-        """Returns the parts left out, as optimizers and hooks that do not fit are if `may_differ`."""
+        """If `may_differ`, leaves out the optimizers and hooks that do not fit, and names them."""
         live = self._optimizers
         replaced = [
             k for k, x in live.items() if self._classes.get(k) not in (None, type(x).__name__)
@@ -79,7 +79,7 @@ class Loader:
         return not_restored
 
     def _restore(self, skip: list[str], may_differ: bool) -> list[str]:
-        """Only the restore shows whether a hook takes its state, or what slots an optimizer gets."""
+        """Only a restore shows whether a hook takes its state, or an optimizer its slots."""
         try:
             self._checkpoints.restore(self._checkpoint, skip)
         except MismatchError as error:
@@ -95,7 +95,7 @@ class Loader:
         return skip
 
     def _parts(self, keys: Iterable[str]) -> set[str | None]:
-        """The optimizers, hooks and metrics that these keys belong to. None stands for the model."""
+        """The optimizers, hooks and metrics that these keys belong to. None is the model."""
         known = [_METRICS, *self._optimizers, *self._classes]
         return {
             "/".join(key.split("/")[:4])

@@ -253,7 +253,7 @@ class FitProgram:
             yield
             if self._model.optimizer is not self._state["optimizer"]:
                 raise TrainingError(
-                    f"A callback has compiled the model in {hook}. Do that between two calls of fit."
+                    f"A callback has compiled the model in {hook}. Do that between calls of fit."
                 )
             for source in self.sources:
                 source.notice(self.callbacks.name_variables, self.callbacks.have_set_values)

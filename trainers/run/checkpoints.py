@@ -53,7 +53,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def opened(self, state: Mapping[str, Any], keep: Keep | None) -> Iterator[None]:
-        """Takes the lock, or only reads if `keep` is None. On leaving, it waits for the last save."""
+        """Takes the lock, or only reads if `keep` is None. Leaving waits for the last save."""
         if self.folder:
             state = {**state, OWN: {**state[OWN], "ledger": self._carrier}}
             read_only = keep is None or not self._peers.is_chief

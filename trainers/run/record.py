@@ -55,7 +55,7 @@ class Record:
         except KeyError:
             raise CheckpointError(
                 f"{checkpoint} was not saved by a Trainer, so there is no run to go with it.",
-                "In Python, warm_start loads its weights, and a manager's rollback goes back to it.",
+                "In Python, warm_start loads its weights, and a manager's rollback restores it.",
             ) from None
         del fields["format"]
         fields["progress"] = Progress(**fields["progress"])

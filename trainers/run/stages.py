@@ -66,7 +66,7 @@ class Stages:
         return next((edit for edit in self.edits if edit.stage == str(self.target)), None)
 
     def log(self, progress: Progress, change: Change, other: str) -> None:
-        """Logs what the script has changed between two calls, and reopens a stopped run if asked."""
+        """Logs what the script changed between two calls, and reopens a stopped run if asked."""
         target = str(self.target)
         reopened = self.reopens and progress.reopen(target, self._reopened_for.count(self.target))
         if change.new or other or reopened:

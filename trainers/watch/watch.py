@@ -88,7 +88,7 @@ class Watch:
             if value is not values.get(label, ABSENT):
                 self.assign(label, value)
         for label, packed in state["helpers"].items():
-            if is_helper(type(helper := values.get(label))):
+            if is_helper((helper := values.get(label)).__class__):
                 for name, value in unpack(packed, attributes(helper), fill=True).items():
                     set_attribute(helper, name, value)
         for label, saved in state["parts"].items():
@@ -143,7 +143,7 @@ class AttributeWatch(Watch):
 
 def is_data(value: Any) -> bool:
     """Whether it can be saved whole: a plain value, or a helper that holds only such values."""
-    has_fields = is_helper(type(value)) and not hasattr(value, "state_dict")
+    has_fields = is_helper(value.__class__) and not hasattr(value, "state_dict")
     return is_plain(value) or (has_fields and is_plain(attributes(value)))
 
 

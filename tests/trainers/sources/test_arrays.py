@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from tests.support.toy import ROWS, shuffled, toy, weights
+from tests.trainers.sources.reading import Heard
 from trainers import Evaluator, ResumeWarning, Trainer, set_seed
 from trainers.run import schedule
 from trainers.sources import Arrays, indexed, open_source

@@ -6,8 +6,6 @@ from checkpointing.keep import Keep
 from checkpointing.listing import Listed, list_checkpoints
 from checkpointing.manager import CheckpointManager
 from checkpointing.polling import watch
-from checkpointing.state.inventory import Inventory
-from checkpointing.state.snapshot import Snapshot
 from checkpointing.warm import WarmStart, warm_start
 from checkpointing.weights import average, export
 
@@ -16,12 +14,10 @@ __all__ = [
     "CheckpointError",
     "CheckpointManager",
     "DamagedError",
-    "Inventory",
     "Keep",
     "Listed",
     "LockedError",
     "MismatchError",
-    "Snapshot",
     "WarmStart",
     "average",
     "export",

@@ -64,11 +64,6 @@ class Checkpoint:
         """For each tensor's key, its `shape`, the name of its `dtype`, and its `nbytes`."""
         return self._saved.specs
 
-    @property
-    def documents(self) -> dict[str, Any]:
-        """For each object's key, its state as the JSON that is stored."""
-        return dict(self._saved.manifest.objects)
-
     def read(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
         """The tensors with these keys. Raises KeyError if one is not among `specs`."""
         arrays = self._saved.read([keys] if isinstance(keys, str) else keys)
@@ -117,3 +112,8 @@ def wrap(opened: saved.Saved) -> Checkpoint:
 
 def unwrap(checkpoint: Checkpoint) -> saved.Saved:
     return checkpoint._saved
+
+
+def documents(checkpoint: Checkpoint) -> dict[str, Any]:
+    """For each object's key, its state as the JSON that is stored."""
+    return checkpoint._saved.manifest.objects

@@ -1,6 +1,7 @@
 """What `trainers` may use of this package beyond its documented API. It can change at any time."""
 
 from checkpointing.catalog import PrunedError, despite_pruning
+from checkpointing.checkpoint import documents
 from checkpointing.keep import metric_mode, mode_by_name
 from checkpointing.ranking import recorded_ranking
 from checkpointing.state.inventory import Inventory
@@ -12,6 +13,7 @@ __all__ = [
     "PrunedError",
     "Snapshot",
     "despite_pruning",
+    "documents",
     "is_plain",
     "metric_mode",
     "mode_by_name",

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import CheckpointManager, Inventory, Keep
+from checkpointing import CheckpointManager, Keep
+from checkpointing.internal import Inventory
 from tests.support.jobs import processes
 
 

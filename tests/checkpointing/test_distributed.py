@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from checkpointing import CheckpointManager, Snapshot
+from checkpointing import CheckpointManager
+from checkpointing.internal import Snapshot
 from checkpointing.state import tensorflow
 from checkpointing.state.tensorflow import components
 from tests.checkpointing.helpers import find_variables, in_child, load, save

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from checkpointing import CheckpointError, CheckpointManager, Snapshot
+from checkpointing import CheckpointError, CheckpointManager
+from checkpointing.internal import Snapshot
 
 
 def resumed(folder, make, change):

@@ -13,7 +13,7 @@ import keras
 import pytest
 from keras import layers, optimizers
 
-from checkpointing import Inventory
+from checkpointing.internal import Inventory
 
 STORED = Path(__file__).with_name("keys.txt")
 

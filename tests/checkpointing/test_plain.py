@@ -17,8 +17,9 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpointing import Checkpoint, CheckpointError, CheckpointManager, MismatchError, Snapshot
+from checkpointing import Checkpoint, CheckpointError, CheckpointManager, MismatchError
 from checkpointing.format import encoding
+from checkpointing.internal import Snapshot
 from tests.checkpointing.helpers import Box, load, run, save
 
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 from keras import layers
 
-from checkpointing import CheckpointError, CheckpointManager, Snapshot
+from checkpointing import CheckpointError, CheckpointManager
+from checkpointing.internal import Snapshot
 from tests.checkpointing.helpers import Box, Log, find_variables, in_child, load, save
 
 

@@ -12,7 +12,7 @@ from rich.filesize import decimal as size
 
 import checkpointing
 from checkpointing import Checkpoint, CheckpointError, DamagedError, list_checkpoints
-from checkpointing.internal import PrunedError, despite_pruning
+from checkpointing.internal import PrunedError, despite_pruning, documents
 from trainers.cli.experiments import printable
 from trainers.cli.flags import parse, pick
 from trainers.cli.setup import import_tensorflow
@@ -64,7 +64,7 @@ def show(path: PathArg, /, step: StepArg = None) -> int:
         print(f"{printable(name)} = {value:.6g}")
     print()
     rows = [[key, spec.dtype, str(spec.shape)] for key, spec in specs.items()]
-    for key, document in checkpoint.documents.items():
+    for key, document in documents(checkpoint).items():
         rows.append([key, "state_dict", textwrap.shorten(json.dumps(document), 60)])
     _print_table(sorted(rows))
     return 0

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from checkpointing import Checkpoint, Inventory, Snapshot
+from checkpointing import Checkpoint
+from checkpointing.internal import Inventory, Snapshot
 from trainers import ResumeWarning, models
 from trainers.testing import curve_differences
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from checkpointing import Snapshot
+from checkpointing.internal import Snapshot
 from trainers import set_seed
 from trainers.sources import open_source
 from trainers.sources.batches import fingerprint

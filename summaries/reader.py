@@ -14,6 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from summaries import decoders, records
 from summaries.folders import Folder, Location, existing_folder, open_folder
 from summaries.index import Index, Tag, join, warn_of_damage
+from summaries.secrets import mask_secrets
 from summaries.visibility import Visibility, warn_of_hidden
 
 if TYPE_CHECKING:
@@ -64,10 +65,10 @@ class Run:
 
     @property
     def hparams(self) -> dict[str, Any]:
-        """The hyperparameters, with nested names joined by dots. Later values replace earlier."""
+        """The latest value of each hyperparameter. Dots join nested names; secrets are masked."""
         names = [name for name, kind in self._rows if kind == "hparams"]
         dicts = [d for name in names for d in self._load(name, "hparams", decoders.hparams).values]
-        return {name: value for hparams in dicts for name, value in hparams.items()}
+        return mask_secrets({name: value for hparams in dicts for name, value in hparams.items()})
 
     def scalars(self, tag: str) -> Series[np.ndarray]:
         """Each value is a number. A tag that the run lacks raises `KeyError`, as for all kinds."""

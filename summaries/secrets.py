@@ -28,6 +28,10 @@ def mask_secrets(value: Any, path: str = "") -> Any:
         >>> mask_secrets({"wandb": {"api_key": "f00d"}, "max_tokens": 8})
         {'wandb': {'api_key': '***'}, 'max_tokens': 8}
     """
+    outer, dot, inner = path.partition(".")
+    if dot:  # Hparams join nested names with dots, and any part may be the secret's name.
+        nested = mask_secrets({inner: value}, outer)
+        return MASK if nested is MASK else nested[inner]
     words = " ".join(re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path).lower()))
     is_named = _SECRET_NAME.search(words) or path.rpartition("/")[2].lower() in ("token", "auth")
     is_count = isinstance(value, int | float) and not words.endswith("password")

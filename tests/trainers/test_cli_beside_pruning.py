@@ -7,6 +7,7 @@ import pytest
 
 from checkpointing import Checkpoint, CheckpointManager, Keep, export, warm_start
 from checkpointing.stores import open_store
+from summaries import open_folder
 from trainers.cli import main
 
 KEEP = Keep(last=2, best=1, metric="loss")
@@ -34,7 +35,7 @@ def moments(request, tmp_path, monkeypatch):
         return read_after_pruning
 
     store = open_store(tmp_path)
-    for owner, names in (store, ["steps", "read_into"]), (store.folder, ["read", "size"]):
+    for owner, names in (store, ["steps", "read_into"]), (open_folder(tmp_path), ["read", "size"]):
         for name in names:
             monkeypatch.setattr(type(owner), name, interrupted(getattr(type(owner), name)))
 

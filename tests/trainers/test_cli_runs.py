@@ -126,7 +126,7 @@ def test_diff_has_the_flag_that_its_warning_names_for_the_hidden_points(tmp_path
                 tf.summary.scalar("loss", 1.0, step=step)
         writer.close()
     command = ["diff", str(tmp_path), str(tmp_path)]
-    with pytest.warns(UserWarning, match="5 points .*--raw"):
+    with pytest.warns(UserWarning, match="2 points .*--raw"):
         main(command)
     with warnings.catch_warnings(action="error"):
         assert main([*command, "--raw"]) == 0

@@ -40,7 +40,7 @@ def measure(model: ModuleType, config: Any, mode: str, seconds: float) -> Rates:
     trainer = model.build(
         config, mode=mode, evaluate=None, hooks=(), keep=Keep(), quiet=True, **silent
     )
-    batch = trainer._source.peek()
+    batch = trainer._run.source.peek()
     rates = Rates(int(batch_size(batch)))
     forward = compile_step(lambda batch: model.forward(trainer.state, batch), mode)
     done = 0

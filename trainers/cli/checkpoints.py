@@ -13,6 +13,7 @@ from rich.filesize import decimal as size
 import checkpointing
 from checkpointing import Checkpoint, CheckpointError, DamagedError, list_checkpoints
 from checkpointing.internal import PrunedError, despite_pruning, documents
+from summaries.internal import mask_secrets
 from trainers.cli.experiments import printable
 from trainers.cli.flags import parse, pick
 from trainers.cli.setup import import_tensorflow
@@ -65,7 +66,8 @@ def show(path: PathArg, /, step: StepArg = None) -> int:
     print()
     rows = [[key, spec.dtype, str(spec.shape)] for key, spec in specs.items()]
     for key, document in documents(checkpoint).items():
-        rows.append([key, "state_dict", textwrap.shorten(json.dumps(document), 60)])
+        text = json.dumps(mask_secrets(document, key))
+        rows.append([key, "state_dict", textwrap.shorten(text, 60)])
     _print_table(sorted(rows))
     return 0
 

@@ -50,10 +50,9 @@ def main(args: list[str]) -> None:
     encode = formats[flags.format or _format_of(flags.output or "")]
     if encode is _parquet and not flags.output and sys.stdout.isatty():
         raise ValueError("Parquet is not for a terminal; name a file with --output.")
-    curves = _curves(flags)
-    if encode is _csv and not flags.output:  # The rows are too many to go through the filter.
-        curves = [(harmless(run), harmless(tag), series) for run, tag, series in curves]
-    parts = encode(curves)
+    # The rows are too many to go through the terminal's filter. JSON escapes controls itself.
+    clean = harmless if encode is _csv and not flags.output else summaries.mask_urls
+    parts = encode([(clean(run), clean(tag), series) for run, tag, series in _curves(flags)])
     if flags.output:
         experiments.save(flags.output, parts)
         return

@@ -94,8 +94,8 @@ def main(args: list[str]) -> None:
     try:
         report = trainer.train(**target, max_seconds=left, reopen=options.reopen)
     except MismatchError as error:
-        if list(error.keys) == ["facts"] and isinstance(error.__context__, ValueError):
-            raise error.__context__ from None  # `Metadata` has the plainer words.
+        if error.keys == ["facts"] and isinstance(error.__cause__, ValueError):
+            raise error.__cause__ from None  # `Metadata` has the plainer words.
         raise
     print(f"step\t{report.step}")
     for side, results in (("train", report.train), ("eval", report.eval or {})):

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from checkpointing import Checkpoint, CheckpointError
+from checkpointing.internal import despite_pruning, documents
 from summaries import copy_run, mask_urls
 from trainers.run.folder import Origin, RunFolder
-from trainers.run.record import WRITERS, Record
+from trainers.run.record import KEY, WRITERS, Record, without_secrets
 
 Step = int | Literal["best"] | None
 
@@ -91,17 +92,13 @@ def _copy(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
     return origin.step
 
 
+@despite_pruning  # A parent that is training may prune its newest checkpoint for a newer one.
 def _copy_checkpoint(parent: RunFolder, child: RunFolder, step: Step, given: str) -> Checkpoint:
-    while True:
-        checkpoint = Checkpoint.open(parent.location, step)
-        try:
-            Record.read(checkpoint)  # Refuses one that is no Trainer's, before anything is written.
-            assert checkpoint.step is not None
-            child.record_origin(Origin(parent.absolute, given, checkpoint.step, complete=False))
-            checkpoint.copy_to(child / "checkpoints")
-        except CheckpointError:
-            # A parent that is training may just have pruned it, in favour of a newer one.
-            if Checkpoint.open(parent.location, step).step == checkpoint.step:
-                raise
-        else:
-            return checkpoint
+    checkpoint = Checkpoint.open(parent.location, step)
+    Record.read(checkpoint)  # Refuses one that is no Trainer's, before anything is written.
+    assert checkpoint.step is not None
+    child.record_origin(Origin(parent.absolute, given, checkpoint.step, complete=False))
+    stored = documents(checkpoint)  # What is changed here reaches the copy, and not the parent.
+    stored[KEY] = without_secrets(stored[KEY])
+    checkpoint.copy_to(child / "checkpoints")
+    return checkpoint

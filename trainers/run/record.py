@@ -1,6 +1,7 @@
 """What a checkpoint knows of its run, and how the records of earlier formats are read."""
 
 import dataclasses
+import re
 from typing import Any, Self
 
 from checkpointing import Checkpoint, CheckpointError
@@ -77,6 +78,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     if "format" in saved:
         return dict(saved)
     # Formats 1 and 2 were one flat dict, to which format 2 added keys.
+    saved = without_secrets(saved)
     step, fit = saved["step"], saved.get("fit")
     progress = {
         "step": step,
@@ -95,15 +97,25 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
         "format": FORMAT,
         "progress": progress,
         "data": _upgrade_position(saved),
-        "settings": mask_secrets(saved["settings"]),
+        "settings": saved["settings"],
         "environment": {"stepkeeper": None, "op determinism": None} | saved["environment"],
         "target": saved.get("target"),
-        "edits": saved.get("edits", []),
+        "edits": saved["edits"],
         "hyperparameters": saved.get("hyperparameters"),
         "optimizers": saved.get("optimizers", {}),
         "copies": saved.get("copies", {}),
         "fit": fit and {"constants": {}} | fit,
     }
+
+
+def without_secrets(saved: dict[str, Any]) -> dict[str, Any]:
+    """A stored record, in its own format, with the secrets masked that formats 1 and 2 kept."""
+    if "format" in saved:
+        return saved
+    # An edit quoted the settings that changed: config.api_key was "a" and is now "b"; ...
+    values = re.compile(r"(config\..+?) was .*?(?=; config\.|$)")
+    edits = [e | {"other": values.sub(r"\1 changed", e["other"])} for e in saved.get("edits", [])]
+    return saved | {"settings": mask_secrets(saved["settings"]), "edits": edits}
 
 
 def _upgrade_position(saved: dict[str, Any]) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def test_a_run_can_be_forked_while_it_trains_and_prunes(tmp_path, monkeypatch):
     def copy_too_late(self, directory):
         monkeypatch.undo()
         trainer.train(steps=20)
-        raise CheckpointError("It is gone.")
+        self.copy_to(directory)
 
     monkeypatch.setattr(Checkpoint, "copy_to", copy_too_late)
     assert fork(tmp_path / "live", tmp_path / "late") == 20

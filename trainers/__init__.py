@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
     from trainers.report import Report
     from trainers.seeding import set_seed
-    from trainers.sources import Arrays
+    from trainers.sources.arrays import Arrays
     from trainers.trainer import Trainer
 
 __all__ = [
@@ -43,7 +43,7 @@ _MODULES = {
     "errors": ("NonFiniteError", "ResumeWarning", "TrainingError"),
     "fitting": ("fit",),
     "folders.fork": ("fork",),
-    "sources": ("Arrays",),
+    "sources.arrays": ("Arrays",),
     "evaluator": ("Evaluator",),
     "hooks": ("EarlyStopping", "ProfilerWindow", "ReduceLROnPlateau", "WeightHistograms"),
     "report": ("Report",),

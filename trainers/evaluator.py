@@ -22,7 +22,7 @@ from trainers.engine.strategies import place
 from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics, directions
 from trainers.seeding import keeping_generators
-from trainers.sources import Passes
+from trainers.sources.observers import Passes
 from trainers.watch.places import find
 
 _WEIGHT = "(weight)"

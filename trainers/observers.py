@@ -15,7 +15,7 @@ from trainers.evaluator import EvaluationContext, Evaluator
 from trainers.report import Hook, Report
 from trainers.results import as_floats
 from trainers.run.run import Run
-from trainers.sources import Bystanders
+from trainers.sources.observers import Bystanders
 from trainers.stepper import Stepper
 
 Evaluate = Callable[[], Mapping[str, Any] | None]

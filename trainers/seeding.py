@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from checkpointing.internal import Inventory
 from trainers.sources.base import Source
 
 PYTHON_AND_NUMPY = (random, np.random)
@@ -87,7 +88,9 @@ def borrowing(generators: Iterable, seed: int | None = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_generators(state: Any = None, source: Source | None = None) -> Iterator[None]:
+def keeping_generators(
+    state: Mapping[str, Any] | None = None, source: Source | None = None
+) -> Iterator[None]:
     """Leaves the global generators as the program had them. Every entry point runs inside this.
 
     Args:
@@ -97,7 +100,9 @@ def keeping_generators(state: Any = None, source: Source | None = None) -> Itera
     """
     outer = _sources.get()
     source = None if source in outer else source
-    saved = {*map(id, _generators_in(state))}
+    saved = {*map(id, Inventory(state).parts.values())} if state else set()
+    if (torch := sys.modules.get("torch")) and id(torch.random) in saved:
+        saved.add(id(torch.default_generator))
     # Inside another call, putting the generators back would undo what its data draws meanwhile.
     kept = [] if data_threads_draw() else [x for x in global_generators() if id(x) not in saved]
     with borrowing(kept), contextlib.ExitStack() as stack:
@@ -125,12 +130,3 @@ def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
         return generator.numpy, generator.assign
     torch = sys.modules["torch"]
     return lambda: generator.get_state().numpy(), lambda x: generator.set_state(torch.tensor(x))
-
-
-def _generators_in(state: Any, depth: int = 4) -> Iterator[Any]:
-    """The values in a state's containers, among which a global generator would be."""
-    torch = sys.modules.get("torch")
-    yield torch.default_generator if torch and state is torch.random else state
-    if depth and isinstance(state, Mapping | list | tuple):
-        for part in state.values() if isinstance(state, Mapping) else state:
-            yield from _generators_in(part, depth - 1)

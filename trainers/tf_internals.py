@@ -5,6 +5,7 @@ import gc
 import inspect
 import random
 import re
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from tensorflow.python.ops import control_flow_v2_func_graphs, summary_ops_v2
 Outputs = Sequence[tf.Tensor]
 
 _KERAS_GENERATOR = "global_seed_generator"
+# For each graph, the name scopes in which `tf.vectorized_map` is tracing a body.
+_vectorizing = weakref.WeakKeyDictionary[tf.Graph, set[str]]()
 
 
 @contextlib.contextmanager
@@ -92,9 +95,13 @@ def intercepting_ops(see: Callable[[str, Sequence, Outputs, Any], Any]) -> Itera
     While tracing, what it returns stands in for the outputs.
     """
 
-    def callback(op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        found = see(tf.compat.as_str(op_type), inputs, outputs or (), attrs) or outputs
-        return found and list(found)  # Else `tf.split` and its kin would return a tuple.
+    def callback(
+        op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        if graph is not None and op_name:
+            _follow_vectorizing(tf.compat.as_str(op_name), graph)
+        results = see(tf.compat.as_str(op_type), inputs, outputs or (), attrs) or outputs
+        return results and list(results)  # Else `tf.split` and its kin would return a tuple.
 
     op_callbacks.add_op_callback(callback)
     try:
@@ -138,11 +145,22 @@ def forget_traces(called: Collection[str]) -> None:
 
 
 def is_vectorizing() -> bool:
-    """Whether `tf.vectorized_map` is tracing its body, which it then runs once for all rows."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_pfor_impl":
-        frame = frame.f_back
-    return frame is not None and "converter" not in frame.f_locals
+    """Whether `tf.vectorized_map` is tracing its body, which it then runs once for all rows.
+
+    Only the ops that `intercepting_ops` has seen can show that.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function and not _vectorizing.get(graph):
+        graph = graph.outer_graph
+    return bool(_vectorizing.get(graph))
+
+
+def _follow_vectorizing(op_name: str, graph: tf.Graph) -> None:
+    """A body begins with a placeholder for the row's index, and ends where its conversion does."""
+    if start := re.fullmatch(r"(.*)loop_body[_\d]*/PlaceholderWithDefault", op_name):
+        _vectorizing.setdefault(graph, set()).add(start[1])
+    elif scopes := _vectorizing.get(graph):
+        scopes -= {scope for scope in scopes if op_name.startswith(f"{scope}pfor")}
 
 
 def given_metrics(model: keras.Model) -> list[Any]:

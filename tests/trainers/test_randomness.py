@@ -47,11 +47,34 @@ def test_no_number_comes_twice_in_a_run_or_under_another_seed(mode, make):
     assert len(np.unique(numbers)) == numbers.size
 
 
-def test_the_rows_of_a_vectorized_map_get_their_own_noise():
+def scaled(x):
+    return x * tf.random.normal([])
+
+
+class Scoped(tf.Module):
+    @tf.Module.with_name_scope  # It leaves the scope of whoever calls it.
+    def __call__(self, x):
+        return scaled(x)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: scaled, lambda: tf.function(scaled), Scoped], ids=["plain", "traced", "scoped"]
+)
+def test_the_rows_of_a_vectorized_map_get_their_own_noise(make):
+    body = make()
     with pytest.warns(ResumeWarning, match="vectorized_map"):
-        numbers = draws(lambda: tf.vectorized_map(lambda x: x * tf.random.normal([]), tf.ones(8)))
+        numbers = draws(lambda: tf.vectorized_map(body, tf.ones(8)))
 
     assert len(np.unique(numbers)) == numbers.size
+
+
+def test_a_draw_after_a_vectorized_map_or_in_a_scope_of_its_name_is_seeded_as_any_other():
+    def draw():
+        ones = tf.vectorized_map(lambda row: tf.vectorized_map(tf.abs, row), tf.ones([2, 4]))
+        with tf.name_scope("loop_body"):
+            return tf.reshape(ones, [8]) * tf.random.normal([8])
+
+    assert (draws(draw) == draws(lambda: tf.random.normal([8]))).all()
 
 
 @pytest.mark.parametrize(

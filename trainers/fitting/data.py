@@ -16,8 +16,7 @@ import tensorflow as tf
 
 from trainers.fitting import keras_internals
 from trainers.seeding import PYTHON_AND_NUMPY, borrowing, derive_seed, keeping_generators, remember
-from trainers.sources import Arrays
-from trainers.sources.arrays import Batching
+from trainers.sources.arrays import Arrays, Batching
 from trainers.sources.batches import fingerprint
 from trainers.sources.pipeline import walk
 from trainers.sources.tf_internals import argument

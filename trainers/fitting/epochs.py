@@ -116,9 +116,8 @@ class KerasEpochs(Source):
     def notice(self, variables: bool, values: bool) -> None:
         """Takes in that callbacks may have assigned variables, or have set Python's values."""
         if not self.is_steered and (epochs := getattr(self._passes, "epochs", None)):
-            stages = epochs.pipeline.stages if variables and epochs.pipeline else ()
-            reads_variables = any(graph.variables for stage in stages for graph in stage.graphs)
-            self.is_steered = reads_variables or (values and epochs.runs_python)
+            reads_variables = bool(epochs.pipeline and epochs.pipeline.reads_variables)
+            self.is_steered = (variables and reads_variables) or (values and epochs.runs_python)
 
     def start_again(self) -> None:
         """Drops what has been read ahead at the start of the run."""

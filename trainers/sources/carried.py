@@ -1,6 +1,7 @@
 """What data carries from one epoch into the next: generators, shuffles and plain attributes."""
 
 import copy
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ import tensorflow as tf
 from trainers.seeding import accessors
 from trainers.sources import tf_internals
 from trainers.sources.pipeline import Pipeline
+from trainers.watch.values import attributes, fingerprint, set_attribute
+
+Copies = dict[tuple[int, str], Any]
+"""Values of attributes, by the index of their owner and their name."""
 
 _COPY_BYTES = 2**26
 _ONE_ITERATOR = 2
@@ -32,7 +37,7 @@ def set_states(generators: Sequence, states: Sequence) -> None:
 def changed(generators: Sequence, states: Sequence) -> list[Any]:
     """The generators that have been drawn from since they had those states."""
     pairs = zip(generators, states, strict=False)
-    return [generator for generator, state in pairs if not _equal(_get_state(generator), state)]
+    return [x for x, state in pairs if fingerprint(_get_state(x)) != fingerprint(state)]
 
 
 def _get_state(generator: Any) -> Any:
@@ -50,14 +55,6 @@ def _set_state(generator: Any, state: Any) -> None:
 
 def _outline(state: Any) -> Any:
     return (state.get("bit_generator"), {*state}) if isinstance(state, dict) else np.shape(state)
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(a is b for a, b in zip(one, other, strict=True))
-    return one is other or np.array_equal(one, other)
 
 
 class Shuffles:
@@ -118,31 +115,35 @@ class Shuffles:
         return self._counters
 
 
-class Attributes:
-    """Remembers the attributes that a loader changes in its first epoch, such as its order."""
+class LoaderMemory:
+    """Remembers the attributes that a loader changes in its first epoch, such as its order.
+
+    Putting those back takes the loader to its start, from where any epoch can be reached again.
+    """
 
     def __init__(self, loader: Any) -> None:
-        parts = getattr(loader, "__dict__", {}).values()
-        self._owners = [loader, *(x for x in parts if isinstance(x, keras.utils.PyDataset))]
-        self._before: dict[tuple[int, str], Any] = {}
-        self._initial: dict[tuple[int, str], Any] = {}
+        wrapped = [x for x in attributes(loader).values() if isinstance(x, keras.utils.PyDataset)]
+        self._owners = [loader, *wrapped]
+        self._before: Copies = {}
+        self._initial: Copies = {}
 
-    def read(self) -> dict[tuple[int, str], Any]:
-        """Copies of the plain ones."""
+    def read(self) -> Copies:
+        """Copies the attributes that are numbers, lists or small arrays."""
         return {
             (index, name): copy.copy(value)
             for index, owner in enumerate(self._owners)
-            for name, value in getattr(owner, "__dict__", {}).items()
+            for name, value in attributes(owner).items()
             if isinstance(value, int | float | list | None)
             or (type(value) is np.ndarray and value.nbytes <= _COPY_BYTES)
         }
 
-    def moved(self, before: dict[tuple[int, str], Any]) -> dict[tuple[int, str], Any]:
-        """Those of the values that the loader no longer has."""
+    def moved(self, before: Copies) -> Copies:
+        """Those of the copies that differ from the loader's values by now."""
+        now = [attributes(owner) for owner in self._owners]
         return {
             (index, name): value
             for (index, name), value in before.items()
-            if not _equal(value, vars(self._owners[index]).get(name))
+            if not _is_same(value, now[index].get(name))
         }
 
     def remember(self) -> None:
@@ -156,5 +157,11 @@ class Attributes:
     def reset(self) -> bool:
         """Puts back what was seen to change. Returns whether there was anything."""
         for (index, name), value in self._initial.items():
-            vars(self._owners[index])[name] = copy.copy(value)
+            set_attribute(self._owners[index], name, copy.copy(value))
         return bool(self._initial)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, list) and isinstance(other, list):  # Its items may be a whole data set.
+        return len(one) == len(other) and all(map(operator.is_, one, other))
+    return one is other or np.array_equal(one, other)

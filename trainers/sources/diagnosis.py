@@ -1,11 +1,14 @@
 """Says why some data will not resume exactly, or has not, and what to do about it."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
-from trainers.seeding import global_generators
+from trainers.sources import tf_internals
 from trainers.sources.epochs import Epochs
 from trainers.sources.loaders import PyDatasetReader
+from trainers.sources.pipeline import Pipeline
+from trainers.sources.reach import Reach
 from trainers.sources.readers import Reader
 
 CANNOT_GO_BACK = (
@@ -14,11 +17,6 @@ CANNOT_GO_BACK = (
     "data=lambda epoch: batches()."
 )
 _GOES_ON = "The run goes on with the new data, so it differs from one that was never stopped."
-
-
-def draws_globally(epochs: Epochs) -> bool:
-    """Whether the latest epoch's first batch drew from a generator that all threads share."""
-    return any(x is y for x in epochs.drawing for y in global_generators())
 
 
 def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
@@ -34,14 +32,57 @@ def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
 def _races(epochs: Epochs, reader: Reader) -> Iterator[str]:
     """The reasons why even two unbroken runs differ."""
     if pipeline := epochs.pipeline:
-        python_draws = len(epochs.drawing) > len(pipeline.variables)
-        yield from pipeline.hazards(python_draws=python_draws)
+        yield from _races_in(pipeline, python_draws=len(epochs.drawing) > len(pipeline.variables))
     if isinstance(reader, PyDatasetReader) and reader.has_threads and epochs.drawing:
         yield (
             "The data draws random numbers in several worker threads, so their timing decides "
             "which batch gets which, and no two runs are the same. Give the PyDataset workers=1 "
             "or use_multiprocessing=True, or augment in the step."
         )
+
+
+def _races_in(pipeline: Pipeline, *, python_draws: bool) -> Iterator[str]:
+    if _draws_in_two_threads(pipeline, python_draws):
+        yield (
+            "The data draws from one generator both before and after a prefetch or a parallel "
+            "stage, so thread timing decides which map gets which numbers, and no two runs are "
+            "the same. Give each map a generator of its own."
+        )
+    for stage in pipeline.stages:
+        if not stage.is_seeded:
+            yield (
+                "The data shuffles or draws without a seed, so no two runs see the same batches. "
+                "Call set_seed before making the data."
+            )
+        draws = stage.random_ops or stage.variables or (stage.runs_python and python_draws)
+        if stage.is_parallel and draws:
+            yield (
+                "The data draws random numbers in a parallel map or interleave, so thread timing "
+                "decides which example gets which, and no two runs are the same. Drop its "
+                "num_parallel_calls, or augment in the step, which is parallel and exact."
+            )
+        elif stage.variables and stage.is_cut_off:
+            yield (
+                "The data draws from a generator ahead of a take() or zip(), so thread timing "
+                "decides how far that gets in an epoch, and no two runs are the same. Make "
+                "prefetch() the last stage."
+            )
+        if pipeline.gives_up_order(stage):
+            yield (
+                "The data has deterministic=False, so thread timing decides its order, and no two "
+                "runs are the same. Remove that option."
+            )
+
+
+def _draws_in_two_threads(pipeline: Pipeline, python_draws: bool) -> bool:
+    threads_of: dict[int | str, set[int]] = collections.defaultdict(set)
+    for stage in pipeline.stages:
+        for variable in stage.variables:
+            threads_of[id(variable)].add(stage.thread)
+        functions = tf_internals.stage_functions(stage.dataset)
+        if python_draws and stage.runs_python and Reach(*functions).uses_global_generators:
+            threads_of["global generators"].add(stage.thread)
+    return any(len(threads) > 1 for threads in threads_of.values())
 
 
 def explain_difference(epochs: Epochs, reader: Reader, step: int | None) -> str:

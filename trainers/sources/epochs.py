@@ -48,7 +48,7 @@ class Epochs:
         self.own_noise = self.seeds_globals = True
         self._seed = seed
         self._in_reach = self.reach.generators if self.runs_python else []
-        self._attributes = carried.Attributes(data if self.has_memory else None)
+        self._memory = carried.LoaderMemory(data if self.has_memory else None)
         self._known: dict[int, tuple[list, list[Mark]]] = {0: (self.states(), [])}
         self._next = 0  # The epoch that the data would give if it were iterated now.
         self._has_finished_one = False
@@ -79,6 +79,10 @@ class Epochs:
             return data.persistent_workers or isinstance(data.dataset, torch.IterableDataset)
         return not isinstance(data, list | tuple | range | np.ndarray | tf.Tensor | Arrays)
 
+    def drew_from(self, generators: Sequence) -> list[Any]:
+        """Those of the generators that the latest epoch's first batch drew from."""
+        return [x for x in generators if any(x is drawn for drawn in self.drawing)]
+
     def states(self) -> list[Any]:
         return carried.get_states(self.generators)
 
@@ -103,7 +107,7 @@ class Epochs:
             progress: Takes the number of each earlier epoch that is opened on the way.
         """
         marks: list[Mark] = []
-        was_reset = epoch < self._next and self._attributes.reset()
+        was_reset = epoch < self._next and self._memory.reset()
         if epoch < self._next:
             known, marks = self._known.get(epoch, (None, []))
             start = known if start is None else start
@@ -122,11 +126,12 @@ class Epochs:
     def finish(self) -> None:
         """To be called when the epoch that was opened last has been read to its end."""
         self._has_finished_one = True
-        self._attributes.compare(last=True)
+        self._memory.compare(last=True)
         if self._next == 1 and not self.shuffles.are_counted:
             self.shuffles.count()
 
     def _catch_up(self, epoch: int, has_start: bool, progress: Callable[[int], None]) -> None:
+        """Opens the epochs before `epoch`, if they change it, and reads as little as it can."""
         fills_cache = self.pipeline and self.pipeline.caches_chance and not self._has_finished_one
         needs_first = not self.shuffles.are_counted or (fills_cache and not self.is_function)
         draws = bool(self.generators) and not has_start and not self.is_function
@@ -138,24 +143,24 @@ class Epochs:
             progress(done)
             reader = self._begin(done, None if done else self._known[0][0])
             by_index = isinstance(reader, PyDatasetReader)
-            drew = any(x is y for x in self.drawing for y in self.generators)
+            drew = bool(self.drew_from(self.generators))
             if whole or (needs_first and not done) or (by_index and drew):
                 # Later epochs need to be read as far as this one turns out to change anything.
-                before, attributes = self.states(), self._attributes.read()
+                before, attributes = self.states(), self._memory.read()
                 reader.go_to(ALL)
                 self.finish()
                 moved = carried.changed(self.generators, before) or (drew and reader.has_threads)
-                whole &= bool(moved) or (not by_index and bool(self._attributes.moved(attributes)))
+                whole &= bool(moved) or (not by_index and bool(self._memory.moved(attributes)))
                 draws &= drew or whole  # A sampler may draw its whole order with the first batch.
             elif isinstance(reader, PyDatasetReader):
                 reader.end_epoch()
-                self._attributes.compare(last=True)
+                self._memory.compare(last=True)
             reader.close()
 
     def _begin(self, epoch: int, start: Sequence | None) -> Reader:
         seed = derive_seed(self._seed, "epoch", epoch)
         if epoch == 0:
-            self._attributes.remember()
+            self._memory.remember()
         self.shuffles.set_epoch(epoch)
         carried.set_states(self._in_reach, start or ())
         states = carried.get_states(self._in_reach)
@@ -177,7 +182,7 @@ class Epochs:
         signals.current().notice_workers()  # Some loaders start theirs only for the first batch.
         self.has_workers |= not children.issuperset(multiprocessing.active_children())
         self.drawing = [*carried.changed(everything, before), *variables]
-        self._attributes.compare(last=epoch > 0)
+        self._memory.compare(last=epoch > 0)
         return reader
 
     def _call(self, epoch: int, seed: int) -> None:
@@ -209,6 +214,6 @@ class Epochs:
 
     def shared(self, has_threads: bool) -> list[Any]:
         """See `Source.shared`."""
-        drawn = [x for x in self._in_reach if has_threads and any(x is y for y in self.drawing)]
+        drawn = self.drew_from(self._in_reach) if has_threads else []
         loaders = [self.current] if has_state_dict(self.current) else []
         return [*drawn, *self.generators[len(self._in_reach) :], *loaders]

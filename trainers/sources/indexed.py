@@ -100,7 +100,7 @@ class ArraySource(Source):
             return []
 
     def _wanted(self, size: int, count: int) -> np.ndarray | None:
-        """Marks this process's rows in `count` batches. None means all of them."""
+        """A mask of this process's rows in `count` batches. None means all of them."""
         if self._own_rows is None:
             return None
         wanted = np.zeros((count, size), bool)

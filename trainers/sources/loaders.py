@@ -19,7 +19,7 @@ import keras
 from trainers.seeding import derive_seed, global_generators, seed_generators
 from trainers.sources import carried
 from trainers.sources.batches import END, as_tensors, fingerprint, length
-from trainers.sources.readers import Budget, Mark, Reader
+from trainers.sources.readers import Mark, Reader
 
 _CHEAP_SECONDS = 0.002
 
@@ -40,8 +40,7 @@ class LoaderReader(Reader):
         super().__init__(loader)
         self._on_iterator = all(hasattr(self.iterator, name) for name in ("get_state", "set_state"))
         self.has_position = self._on_iterator or has_state_dict(loader)
-        self._marks: list[Mark] = []
-        self._budget, self._is_cheap = Budget(), True
+        self._is_cheap = True
         self._ahead: tuple[Any, Mark] = END, {}
 
     def look_ahead(self, may_mark: bool = False) -> None:
@@ -68,9 +67,6 @@ class LoaderReader(Reader):
         if self.is_ahead and index > self.index:
             self.step()
         super().go_to(index)
-
-    def marks(self) -> list[Mark]:
-        return self._marks
 
     def jump(self, mark: Mark) -> bool:
         if not self.has_position or "fingerprint" not in mark:

@@ -1,6 +1,7 @@
 """The data that evaluations and hooks read. It must not depend on the run's past, or change it."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -106,7 +107,7 @@ class Bystanders:
         self._used = {id(thing) for thing in (*reach.datasets, *own, *written)}
         self._generators = [] if keep_generators else reach.generators
         self._shuffles = [stage for stage in reach.datasets if tf_internals.reshuffles(stage)]
-        self._counters: dict[int, tf_internals.ShuffleCounter] = {}
+        self._counter_of = functools.cache(tf_internals.ShuffleCounter)
         self._has_warned = False
 
     @contextlib.contextmanager
@@ -126,9 +127,7 @@ class Bystanders:
             )
         for stage in self._shuffles:
             if id(stage) not in in_use:
-                if id(stage) not in self._counters:
-                    self._counters[id(stage)] = tf_internals.ShuffleCounter(stage)
-                self._counters[id(stage)].set(2 * number)
+                self._counter_of(stage).set(2 * number)
         known = {*map(id, saved)}
         generators = [x for x in generators if id(x) in self._reachable]
         generators += [x for x in self._generators if id(x) not in known]

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from trainers.graphs import written_variables
 from trainers.sources import tf_internals
-from trainers.sources.reach import Reach
 from trainers.sources.tf_internals import argument
 from trainers.tf_internals import ops_are_deterministic
 
@@ -38,6 +37,7 @@ class Stage:
 
     Attributes:
         later: The names of the stages that its elements go through, the nearest first.
+        thread: Stages with the same number run in the same thread.
     """
 
     def __init__(self, dataset: tf.data.Dataset, later: tuple[str, ...]) -> None:
@@ -49,11 +49,17 @@ class Stage:
         self.variables = [v for graph in self.graphs for v in written_variables(graph)]
         self.runs_python = any("PyFunc" in node.op for node in self.nodes)
         self.reshuffles = tf_internals.reshuffles(dataset)
+        self.thread = sum(name in _RUN_AHEAD for name in later)
 
     @property
     def has_state(self) -> bool:
         """Whether its function may give another result for the same element."""
         return bool(self.random_ops or self.variables or self.runs_python)
+
+    @property
+    def is_seeded(self) -> bool:
+        seeds = argument(self.dataset, "seed"), argument(self.dataset, "seed2")
+        return seeds != (0, 0) and all(map(_is_seeded, self.random_ops))
 
     @property
     def is_parallel(self) -> bool:
@@ -75,6 +81,7 @@ class Pipeline:
         self.dataset = dataset
         self.stages = [Stage(stage, later) for stage, later in walk(dataset)]
         self.variables = list({id(v): v for s in self.stages for v in s.variables}.values())
+        self.reads_variables = any(graph.variables for s in self.stages for graph in s.graphs)
         self.runs_python = any(stage.runs_python for stage in self.stages)
         self.has_generator = any(n.op == "GeneratorDataset" for s in self.stages for n in s.nodes)
         self.is_endless = any(
@@ -94,8 +101,7 @@ class Pipeline:
     def runs_ahead(self) -> bool:
         """Whether a thread may read it while the step runs."""
         by_itself = any(stage.name in _RUN_AHEAD for stage in self.stages)
-        tuned = self.dataset.options().autotune.enabled
-        return by_itself or tuned or not any(g.variables for s in self.stages for g in s.graphs)
+        return by_itself or self.dataset.options().autotune.enabled or not self.reads_variables
 
     @property
     def has_fixed_length(self) -> bool:
@@ -151,51 +157,8 @@ class Pipeline:
                 return f"the state of its {min(unknown)} stage is not known to restore exactly"
         return ""
 
-    def hazards(self, *, python_draws: bool) -> Iterator[str]:
-        """The reasons why even two unbroken runs differ, each with its remedy."""
-        if self._draws_in_two_threads(python_draws):
-            yield (
-                "The data draws from one generator both before and after a prefetch or a parallel "
-                "stage, so thread timing decides which map gets which numbers, and no two runs are "
-                "the same. Give each map a generator of its own."
-            )
-        for stage in self.stages:
-            seeds = argument(stage.dataset, "seed"), argument(stage.dataset, "seed2")
-            if seeds == (0, 0) or not all(map(_is_seeded, stage.random_ops)):
-                yield (
-                    "The data shuffles or draws without a seed, so no two runs see the same "
-                    "batches. Call set_seed before making the data."
-                )
-            draws = stage.random_ops or stage.variables or (stage.runs_python and python_draws)
-            if stage.is_parallel and draws:
-                yield (
-                    "The data draws random numbers in a parallel map or interleave, so thread "
-                    "timing decides which example gets which, and no two runs are the same. Drop "
-                    "its num_parallel_calls, or augment in the step, which is parallel and exact."
-                )
-            elif stage.variables and stage.is_cut_off:
-                yield (
-                    "The data draws from a generator ahead of a take() or zip(), so thread timing "
-                    "decides how far that gets in an epoch, and no two runs are the same. Make "
-                    "prefetch() the last stage."
-                )
-            if self._gives_up_order(stage):
-                yield (
-                    "The data has deterministic=False, so thread timing decides its order, and no "
-                    "two runs are the same. Remove that option."
-                )
-
-    def _draws_in_two_threads(self, python_draws: bool) -> bool:
-        threads = collections.defaultdict(set)
-        for stage in self.stages:
-            used: list = [id(variable) for variable in stage.variables]
-            if python_draws and stage.runs_python:
-                used += ["host"] * Reach(*tf_internals.stage_functions(stage.dataset)).names_random
-            for generator in used:
-                threads[generator].add(sum(name in _RUN_AHEAD for name in stage.later))
-        return any(len(users) > 1 for users in threads.values())
-
-    def _gives_up_order(self, stage: Stage) -> bool:
+    def gives_up_order(self, stage: Stage) -> bool:
+        """Whether a stage, or a dataset that its function makes, has `deterministic=False`."""
         if not stage.is_parallel:
             inner = any(_deterministic(node) == "false" for node in stage.nodes)
             return inner and not ops_are_deterministic()

@@ -1,5 +1,6 @@
 """The generators and datasets that a piece of the user's code can get at."""
 
+import functools
 from typing import Any
 
 import keras
@@ -7,11 +8,9 @@ import tensorflow as tf
 
 from trainers.sources import tf_internals
 from trainers.sources.base import Source
-from trainers.watch.code import names_in
-from trainers.watch.generators import is_generator
+from trainers.watch.generators import global_generators, is_generator
 from trainers.watch.places import find
 
-_PRIVATE_RANDOM = {"default_rng", "Random", "RandomState"}
 _SEEDED = (tf.random.Generator, keras.random.SeedGenerator, keras.Layer)
 
 
@@ -19,20 +18,22 @@ class Reach:
     """Sorts the values that the Watch finds from some roots.
 
     Attributes:
-        places: All that were found.
+        places: Where all those values are kept.
         generators: Those of Python, NumPy and PyTorch, and the variables of TensorFlow's and
             Keras's. They come in the same order in each run of a program.
         datasets: Each stage of each `tf.data.Dataset`.
-        names_random: The code seems to draw from `random` or `np.random` directly.
     """
 
     def __init__(self, *roots: Any) -> None:
-        self.places = places = find(*roots, deep=True, parts=_parts)
-        values = {id(place.get()): place.get() for place in places}.values()
+        self.places = find(*roots, deep=True, parts=_parts)
+        values = {id(place.get()): place.get() for place in self.places}.values()
         self.generators = [*{id(x): x for value in values for x in _generators(value)}.values()]
         self.datasets = [value for value in values if isinstance(value, tf.data.Dataset)]
-        names = map(names_in, {code for place in places for code in place.code})
-        self.names_random = any("random" in used and not used & _PRIVATE_RANDOM for used in names)
+
+    @functools.cached_property
+    def uses_global_generators(self) -> bool:
+        """Whether the code calls functions of `random` or `np.random`."""
+        return bool(global_generators(used_in=self.places))
 
 
 def _parts(value: Any) -> list | None:

@@ -1,8 +1,9 @@
 """Readers of one epoch. Each holds the coming batch, and some can jump to a place they marked."""
 
+import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,14 +32,19 @@ class Reader:
         batch: The coming batch, or `END`.
         index: How many batches came before that.
         has_threads: Other threads read ahead of it.
+        has_position: It is a loader that can say where it is, and go back there.
         is_ahead: It holds the batch after the coming one too.
+        why_no_marks: For an endless dataset, what is known to keep it from marking its place.
     """
 
-    has_threads = is_ahead = False
+    has_threads = has_position = is_ahead = False
+    why_no_marks = ""
 
     def __init__(self, batches: Iterable) -> None:
         self.iterator: Any = iter(batches)
         self.batch, self.index = END, -1
+        self._marks: list[Mark] = []
+        self._budget = Budget()
 
     def step(self, may_mark: bool = False) -> None:
         """Moves on by one batch. The caller says `may_mark` where a save may follow."""
@@ -56,7 +62,7 @@ class Reader:
 
     def marks(self) -> list[Mark]:
         """Places at or before the coming batch, the nearest first."""
-        return []
+        return self._marks
 
     def jump(self, mark: Mark) -> bool:
         """Goes to a mark. Returns whether the data there is what it was."""
@@ -85,20 +91,13 @@ class Budget:
 
 
 class DatasetReader(Reader):
-    """Reads a `tf.data.Dataset`. It marks its place in an endless one by saving the iterator.
-
-    Attributes:
-        why_no_marks: What is known to keep it from that.
-    """
+    """Reads a `tf.data.Dataset`. It marks its place in an endless one by saving the iterator."""
 
     def __init__(self, dataset: tf.data.Dataset, pipeline: Pipeline) -> None:
         super().__init__(dataset)
         self._dataset, self._pipeline = dataset, pipeline
         self.has_threads = True
         self.why_no_marks = pipeline.why_not_saved() if pipeline.is_endless else ""
-        self._marks: list[Mark] = []
-        self._budget = Budget()
-        self._skipper: Any = None
         self._specs = tf.nest.flatten(dataset.element_spec, expand_composites=True)
 
     def step(self, may_mark: bool = False) -> None:
@@ -167,15 +166,15 @@ class DatasetReader(Reader):
             mark = {"index": self.index, "state": np.frombuffer(state, np.uint8), "batch": batch}
             self._marks = [mark | {"stages": [stage.name for stage in stages]}]
 
+    @functools.cached_property
+    def _skipper(self) -> Callable:
+        specs = tf.data.IteratorSpec(self.iterator.element_spec), tf.TensorSpec([], tf.int64)
+        return tf.function(_skip_in_graph, autograph=False).get_concrete_function(*specs)
+
     def _skip(self, count: int) -> int:
         # `Dataset.skip` would not do: it need not run the stages before it, whose draws count.
         if count < 16:
             return super()._skip(count)
-        if self._skipper is None:
-            spec = tf.data.IteratorSpec(self.iterator.element_spec)
-            self._skipper = tf.function(_skip_in_graph, autograph=False).get_concrete_function(
-                spec, tf.TensorSpec([], tf.int64)
-            )
         return int(self._skipper(self.iterator, tf.constant(count, tf.int64)))
 
 
@@ -192,9 +191,9 @@ def _read_ahead(step: Callable, value: tuple, tables: Sequence) -> tuple[Any, tu
     return results, (iterator, tf.nest.flatten(chosen)), more
 
 
-def _skip_in_graph(iterator: Iterator, count: tf.Tensor) -> tf.Tensor:
+def _skip_in_graph(iterator: tf.data.Iterator, count: tf.Tensor) -> tf.Tensor:
     def draw(done: tf.Tensor, more: tf.Tensor) -> Sequence[tf.Tensor]:
-        more = iterator.get_next_as_optional().has_value()  # type: ignore[attr-defined]
+        more = iterator.get_next_as_optional().has_value()
         return done + tf.cast(more, tf.int64), more
 
     start = tf.constant(0, tf.int64), True

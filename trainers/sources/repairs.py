@@ -45,7 +45,7 @@ def without_autotuning(dataset: tf.data.Dataset, pipeline: Pipeline) -> tf.data.
     if dataset.options().autotune.enabled is None:
         options.autotune.enabled = False
         # Tuning would have added a prefetch too. It must not race with others for a variable.
-        if not any(graph.variables for stage in pipeline.stages for graph in stage.graphs):
+        if not pipeline.reads_variables:
             dataset = dataset.prefetch(tf.data.AUTOTUNE)
     return dataset.with_options(options)
 

@@ -50,8 +50,9 @@ class StreamSource(Source):
         epochs, reader = self.epochs, self._reader
         if reader.batch is END or not reader.has_threads:
             return False
-        in_threads = epochs.pipeline is None or epochs.pipeline.runs_python
-        return in_threads and (diagnosis.draws_globally(epochs) or epochs.reach.names_random)
+        if epochs.pipeline and not epochs.pipeline.runs_python:
+            return False
+        return bool(epochs.drew_from(global_generators())) or epochs.reach.uses_global_generators
 
     @property
     def shared(self) -> list[Any]:
@@ -191,7 +192,7 @@ class StreamSource(Source):
     def _cannot_restart(self) -> bool:
         """Whether the data is an iterator that has been started, and has no state to set."""
         started = isinstance(self.epochs.data, Iterator) and self._reader.index >= 0
-        return started and not getattr(self._reader, "has_position", False)
+        return started and not self._reader.has_position
 
     def _follow_reader(self) -> None:
         self.taken, self.between_epochs = self._reader.index, self._reader.batch is END
@@ -226,7 +227,7 @@ class StreamSource(Source):
             "now": epochs.states(),
             "marks": reader.marks(),
             "ahead": reader.is_ahead,
-            "why_no_marks": getattr(reader, "why_no_marks", ""),
+            "why_no_marks": reader.why_no_marks,
         }
 
     def _go_to(self, position: Position, notes: dict[str, Any]) -> None:

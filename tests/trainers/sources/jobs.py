@@ -15,8 +15,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support.toy import ROWS, rows, shuffled
-from trainers import set_seed
-from trainers.sources import Arrays
+from trainers import Arrays, set_seed
 
 EXACT = "exact"
 Dataset = tf.data.Dataset

@@ -40,11 +40,11 @@ class Run:
             self.source.batch_spec()
 
     def batches(self, count):
-        found = []
-        while len(found) < count:
+        batches = []
+        while len(batches) < count:
             self.source.prepare()
-            found += self.source.take(count - len(found))
-        return found
+            batches += self.source.take(count - len(batches))
+        return batches
 
     def read(self, count):
         return [fingerprint(batch) for batch in self.batches(count)]

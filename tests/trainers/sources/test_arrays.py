@@ -12,7 +12,8 @@ from tests.support.toy import ROWS, shuffled, toy, weights
 from tests.trainers.sources.reading import Heard
 from trainers import Evaluator, ResumeWarning, Trainer, set_seed
 from trainers.run import schedule
-from trainers.sources import Arrays, indexed, open_source
+from trainers.sources import indexed, open_source
+from trainers.sources.arrays import Arrays
 from trainers.testing import assert_resumable
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -202,13 +203,13 @@ def test_a_run_may_change_between_tf_data_and_arrays(tmp_path):
 
 
 def test_evaluating_on_the_training_arrays_changes_nothing():
-    data, found = Arrays(ROWS, 5), []
+    data, results = Arrays(ROWS, 5), []
     for evaluate in (None, Evaluator(lambda batch: {"mean": tf.reduce_mean(batch)}, data)):
         trainer = toy(None, lambda: data, evaluate=evaluate, evaluate_every=2, mode="eager")
         report = trainer.train(steps=8)
-        found.append(weights(trainer))
+        results.append(weights(trainer))
 
-    assert found[0] == found[1]
+    assert results[0] == results[1]
     assert report.eval["mean"] == pytest.approx(ROWS.mean())
 
 

@@ -20,6 +20,7 @@ from tests.support.toy import rows, shuffled
 from tests.trainers.sources import jobs
 from tests.trainers.sources.reading import Run
 from trainers import set_seed
+from trainers.run.record import _upgrade_position
 from trainers.sources import pipeline, readers, repairs, tf_internals
 from trainers.sources.batches import fingerprint
 
@@ -77,7 +78,8 @@ def test_a_position_of_format_1_goes_on_as_a_plain_loop_does(name):
 
     for taken, coming in ((3, plain[13]), (5, None)):
         position = {"epoch": 2, "taken": taken, "first": plain[10], "next": coming}
-        run = Run(make, {"step": 10 + taken, "position": position, "start_values": values})
+        saved = {"position": position, "start_values": values}
+        run = Run(make, _upgrade_position(saved) | {"step": 10 + taken})
         assert run.read(10 - taken) == plain[10 + taken :]
         assert not run.heard.warnings
 
@@ -214,9 +216,9 @@ def test_changed_data_is_noticed_at_and_after_an_epochs_end(make, message, stop,
     resumed = Run(lambda: make(12, tmp_path), run.save())
     resumed.read(7)
 
-    (found,) = resumed.heard.warnings
-    assert message in found
-    assert "set_seed" not in found
+    (warning,) = resumed.heard.warnings
+    assert message in warning
+    assert "set_seed" not in warning
 
 
 def numbers(count=7):
@@ -280,8 +282,8 @@ def test_a_saved_iterator_equals_replay_at_every_position(name, tmp_path, mark_a
 
 
 def test_every_stage_that_is_said_to_be_saved_exactly_is_in_that_test(tmp_path):
-    found = [pipeline.Pipeline(make(tmp_path)) for make in ENDLESS.values()]
-    stages = [stage for one in found for stage in one.stages]
+    pipelines = [pipeline.Pipeline(make(tmp_path)) for make in ENDLESS.values()]
+    stages = [stage for one in pipelines for stage in one.stages]
     inner = {node.op.partition("Dataset")[0] for stage in stages for node in stage.nodes}
 
     assert not pipeline.SAVED_EXACTLY - {stage.name for stage in stages} - inner

@@ -8,8 +8,8 @@ import pytest
 from tests.trainers.sources.jobs import EXACT, JOBS, Positioned, Sequence, cases, endless
 from tests.trainers.sources.reading import Run
 from trainers import TrainingError, set_seed
-from trainers.sources import Passes
 from trainers.sources.batches import fingerprint
+from trainers.sources.observers import Passes
 
 
 @pytest.mark.parametrize("name", cases(JOBS))
@@ -65,12 +65,12 @@ FINITE = [
 def test_a_pass_of_evaluation_data_depends_on_its_number_alone(name):
     def read(*numbers):
         set_seed(0)
-        passes, found = Passes(JOBS[name][0]()), []
+        passes, results = Passes(JOBS[name][0]()), []
         for number in numbers:
             with passes.reading(number) as batches:
-                found.append([fingerprint(batch) for batch in batches])
+                results.append([fingerprint(batch) for batch in batches.take(batches.room)])
             np.random.rand()
-        return found
+        return results
 
     in_turn = read(0, 1, 2, 3)
     numbers = [2, 2, 3, 0, 0, 3, 1]

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from summaries import decoders, records
 from summaries.folders import Folder, Location, existing_folder, open_folder
 from summaries.index import Index, Tag, join, warn_of_damage
-from summaries.secrets import mask_secrets
+from summaries.masking import mask_secrets
 from summaries.visibility import Visibility, warn_of_hidden
 
 if TYPE_CHECKING:

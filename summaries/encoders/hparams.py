@@ -16,7 +16,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from summaries import tensors
 from summaries.encoders import basic
-from summaries.secrets import mask_secrets
+from summaries.masking import mask_secrets
 
 TAG = "_hparams_/session_start_info"
 

@@ -1,8 +1,9 @@
-"""Secrets in URLs."""
+"""Secrets in URLs and hparams."""
 
 import pytest
 
-from summaries import mask_urls
+from summaries import mask_urls, read_run
+from tests.summaries.helpers import files
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,11 @@ def test_a_password_that_should_have_been_escaped_is_masked_too(password):
 )
 def test_text_without_secrets_stays_as_it_is(text):
     assert mask_urls(text) == text
+
+
+def test_hparams_are_stored_without_their_secrets(writer):
+    writer.hparams({"hub": {"api_key": "hunter2"}, "data": "ftp://a:hunter2@b", "max_tokens": 8})
+    writer.flush()
+    expected = {"hub.api_key": "***", "data": "ftp://a:***@b", "max_tokens": 8}
+    assert read_run(writer.logdir).hparams == expected
+    assert b"hunter2" not in files(writer.logdir)[0].read_bytes()

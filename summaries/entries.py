@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -59,14 +59,15 @@ def step_in_place_of(parameter: str) -> Callable[[_F], _F]:
 
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> None:
-            is_open = len(args) > at and kwargs.get("step") is None
-            if is_open and _may_be_step(args[at], parameter, kwargs):
-                if len(args) > at + 1 or (parameter not in kwargs and _may_be(parameter, args[at])):
+            if len(args) > at and kwargs.get("step") is None and _is_number(args[at]):
+                meaning = "step" if parameter in kwargs else _meaning(args[at], parameter)
+                if meaning == "step" and len(args) == at + 1:
+                    args, kwargs = args[:at], kwargs | {"step": args[at]}
+                elif meaning != parameter:
                     raise ValueError(
                         f"{method.__name__}() cannot tell whether {args[at]!r:.60} is the step or "
                         f"{parameter}. Pass it by name, as step= or {parameter}=."
                     )
-                args, kwargs = args[:at], kwargs | {"step": args[at]}
             method(*args, **kwargs)
 
         return cast(_F, call)
@@ -74,19 +75,29 @@ def step_in_place_of(parameter: str) -> Callable[[_F], _F]:
     return decorate
 
 
-def _may_be_step(value: Any, parameter: str, named: Container[str]) -> bool:
-    is_tensor = getattr(value, "shape", None) == () and re.search("int|float", str(value.dtype))
-    if not (is_tensor or isinstance(value, numbers.Real)):
-        return False
-    if parameter != "sample_rate" or parameter in named:
-        return True
-    return not (is_tensor and tracing.active()) and basic.number(value) not in _USUAL_RATES
+def family_and_step(positional: Any, family: Any, step: Any) -> tuple[Any, Any]:
+    """Returns the family and the step, one of which was passed by position."""
+    if step is None and not isinstance(positional, str) and _is_number(positional):
+        return family, positional
+    if family is not None:
+        raise TypeError(f"Got {positional!r:.60} by position, as well as {family=} and {step=}.")
+    return positional, step
 
 
-def _may_be(parameter: str, number: Any) -> bool:
-    if parameter == "bad_color":  # a level of grey
-        return tracing.active() or 0 <= basic.number(number) <= 255
-    return parameter == "sample_rate"
+def _is_number(value: Any) -> bool:
+    if getattr(value, "shape", None) == ():
+        return bool(re.search("int|float", str(value.dtype)))
+    return isinstance(value, numbers.Real)
+
+
+def _meaning(number: Any, parameter: str) -> str | None:
+    """Returns "step" or `parameter` for a number in that position, or None if it can be either."""
+    is_known = not (tracing.active() and hasattr(number, "shape"))  # a traced tensor has no value
+    if parameter == "sample_rate":
+        return parameter if not is_known or basic.number(number) in _USUAL_RATES else None
+    if parameter == "bad_color":  # which can be a level of grey
+        return None if not is_known or 0 <= basic.number(number) <= 255 else "step"
+    return "step"
 
 
 def tag_of(name: str, family: Any) -> str:

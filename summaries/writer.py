@@ -19,7 +19,7 @@ from summaries.encoders import (
     model,
     pr_curve,
 )
-from summaries.entries import checked_entry, naming, step_in_place_of, tag_of
+from summaries.entries import checked_entry, family_and_step, naming, step_in_place_of, tag_of
 from summaries.recorder import Encoder, Recorder
 
 
@@ -49,18 +49,21 @@ class SummaryWriter(Recorder):
         [0.5, 0.25]
     """
 
-    @step_in_place_of("family")
     def scalar(
         self,
         name: str,
         tensor: Any,
-        family: str | None = None,
+        family_or_step: Any = None,
         *,
+        family: str | None = None,
         step: Any = None,
         walltime: float | None = None,
         description: str | None = None,
     ) -> None:
         """Logs one number, as float32."""
+        # `step_in_place_of` would add a tenth to the time of this call.
+        if family_or_step is not None:
+            family, step = family_and_step(family_or_step, family, step)
         if self._log is None or walltime is not None or description or tracing.active():
             entry = checked_entry(name, family, step, walltime, description)
             self._record(basic.scalar, entry, tensor)
@@ -94,7 +97,7 @@ class SummaryWriter(Recorder):
             # All are checked first, so that a bad entry logs none of them.
             mapping = {k: naming(tag_of(k, family), basic.number, v) for k, v in mapping.items()}
         for name, value in mapping.items():
-            self.scalar(name, value, family, step=step, walltime=walltime)
+            self.scalar(name, value, family=family, step=step, walltime=walltime)
 
     @step_in_place_of("family")
     def histogram(

@@ -53,7 +53,7 @@ def test_it_is_read_each_time_that_compiled_code_runs(writer):
         lambda writer: writer.audio("t", [0], 5),
         lambda writer: writer.audio("t", [0], 2000),
         lambda writer: writer.audio("t", [0], 2000, 44100),
-        lambda writer: writer.scalar("t", 1, 5, 1.8e9),
+        lambda writer: writer.histogram("t", [1], 5, 1.8e9),
         lambda writer: writer.scalar("t", 1, 5, step=6),
         lambda writer: writer.scalar("t", 1, family=5),
     ],
@@ -62,6 +62,14 @@ def test_a_number_that_could_mean_something_else_is_refused(writer, log):
     with pytest.raises(ValueError, match="by name, as step="):
         log(writer)
     assert logged_steps(writer) == set()
+
+
+def test_a_family_in_that_place_keeps_its_meaning(writer):
+    writer.scalar("t", 1, "f", step=3)
+    with pytest.raises(TypeError, match="'f' by position, as well as family='g'"):
+        writer.scalar("t", 1, "f", family="g")
+    assert logged_steps(writer) == {3}
+    assert read_run(writer.logdir).tags == {"f/t": "scalar"}
 
 
 def test_a_rate_or_a_colour_in_that_place_keeps_its_meaning(writer):

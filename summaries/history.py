@@ -50,7 +50,7 @@ class Position:
         return Position({**self.streams, stream: size}, self.inherited) if size else self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stream:
     """A stream. One that restarts or reclaims begins with new limits for earlier ones.
 

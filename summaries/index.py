@@ -1,5 +1,6 @@
 """An index of the points in a folder's event files."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -196,10 +197,21 @@ class Index:
     def _report(self, file: File, offset: int) -> None:
         if (file.name, offset) not in self._damage:
             self._damage.add((file.name, offset))
-            warn_of_damage(f"{self.folder}/{file.name}", offset)
+            _warn_of_damage(f"{self.folder}/{file.name}", offset)
 
 
-def warn_of_damage(path: str, offset: int) -> None:
+def parse_events(folder: Folder, name: str, start: int, size: int) -> Iterator[tuple[Event, int]]:
+    """Yields each event of a file from the byte `start` on, with the byte at which it ends."""
+    report = functools.partial(_warn_of_damage, f"{folder}/{name}")
+    for block in records.read_blocks(functools.partial(folder.read, name), start, size, report):
+        for i, (begin, end) in enumerate(itertools.pairwise(block.bounds.tolist())):
+            try:
+                yield Event.FromString(block.payload(i)), block.offset + end
+            except DecodeError:
+                report(block.offset + begin)
+
+
+def _warn_of_damage(path: str, offset: int) -> None:
     message = f"{path} is damaged at byte {offset}; reading on from the next sound record."
     warnings.warn(message, DamageWarning, stacklevel=2)
 

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import os
 import sys
@@ -25,9 +26,12 @@ _logs: "weakref.WeakSet[EventLog]" = weakref.WeakSet()
 
 
 class _Batch(NamedTuple):
+    """Records that have their place in a stream, and wait to be stored."""
+
     stream: Stream
     offset: int
-    data: bytes
+    data: bytes = b""
+    job: Callable[[Folder], None] | None = None  # writes the files that go with the records so far
 
 
 class EventLog:
@@ -48,7 +52,7 @@ class EventLog:
         self._origin: Position | None = None  # its own events from before it was first armed
         files = folder.event_files()
         others = [log.standing for log in list(_logs) if not log.closed]
-        self.standing = Standing(folder, suffix, others)
+        self.standing: Standing = Standing(folder, suffix, others)
         self.standing.seen.update(map(stream_of, files))
         self._reset(Stream(suffix, Position(inherited=max(files, default=""))))
         _logs.add(self)
@@ -61,7 +65,7 @@ class EventLog:
         self._syncing = threading.RLock()
         self._sink = open_sink(self.folder)
         self._queue: list[bytes] = []
-        self._backlog: collections.deque[_Batch | Callable[[Folder], None]] = collections.deque()
+        self._backlog: collections.deque[_Batch] = collections.deque()
         self._armed = armed
         self._flushing = False
         self._attention = True  # whether `_prepare` has work to do
@@ -98,7 +102,7 @@ class EventLog:
             self._queue.append(record)
             self.standing.logged_at = time.time()
             self._seal()
-            self._backlog.append(job)
+            self._backlog.append(_Batch(self._stream, self._size, job=job))
         if self._local:
             self.flush()
 
@@ -172,42 +176,43 @@ class EventLog:
             self._seal()
         # A writer that is no attempt at a run reclaims its points even if it has no new ones.
         may_reclaim = self._size and self.standing.must_look and not self.standing.has_state
-        if not (self._backlog or may_reclaim) or not self._keeps_its_run():
+        if not (self._backlog or may_reclaim):
             return
-        for _ in range(len(self._backlog)):  # not what other threads add meanwhile
-            if not self._local:
-                self._merge()
-            if not self._backlog:
-                break
-            item = self._backlog[0]
-            if isinstance(item, _Batch):
-                self._sink.write(*item)
-            else:
-                item(self.folder)
-            self._backlog.popleft()
+        if self.standing.is_lost():
+            self._withhold_backlog()
+            return
+        if self.standing.rival:
+            self._reclaim()
+        waiting = list(self._backlog)  # without what other threads add meanwhile
+        for stream, group in itertools.groupby(waiting, lambda batch: batch.stream):
+            batches = list(group)  # stored in one write, which at a URL is one upload
+            self._sink.write(stream, batches[0].offset, b"".join([b.data for b in batches]))
+            for batch in batches:
+                if batch.job:
+                    batch.job(self.folder)
+                self._backlog.popleft()
         self._error = None
 
-    def _keeps_its_run(self) -> bool:
-        """Answers the restart of another writer, if there was one, and says whether to write."""
-        if self.standing.is_lost():
-            # Without a manager, a writer shows that it is not left over by logging again.
-            if self._backlog and (self.standing.owns_run or self.closed):
-                self._drop_backlog()
-                warnings.warn(
-                    f"Another job has taken over the run of {self.folder}, so this writer's "
-                    "events are no longer stored.",
-                    stacklevel=2,
-                )
-            return False
-        if self.standing.rival:
-            with self._lock:
-                self._seal()
-                position = self._stream.start.plus(self._stream.name, self._size)
-                own = {s: n for s, n in position.streams.items() if s in self.standing.streams}
-                self._begin(Stream(self._stream.suffix, position, reclaimed=own))
-                self._backlog.append(_Batch(self._stream, 0, b""))
-                self.standing.rival = None
-        return True
+    def _withhold_backlog(self) -> None:
+        """Drops the events of a writer that has lost its run for good."""
+        # Without a manager, a writer can still show that it is not left over, by logging again.
+        if self._backlog and (self.standing.owns_run or self.closed):
+            self._drop_backlog()
+            warnings.warn(
+                f"Another job has taken over the run of {self.folder}, so this writer's "
+                "events are no longer stored.",
+                stacklevel=2,
+            )
+
+    def _reclaim(self) -> None:
+        """Begins a stream that shows this writer's points again, after another's restart."""
+        with self._lock:
+            self._seal()
+            position = self._stream.start.plus(self._stream.name, self._size)
+            own = {s: n for s, n in position.streams.items() if s in self.standing.streams}
+            self._begin(Stream(self._stream.suffix, position, reclaimed=own))
+            self._backlog.append(_Batch(self._stream, 0))
+            self.standing.rival = None
 
     def _start_over_if_lost(self) -> bool:
         """Before a writer takes its run back, drops what it still held when it lost the run."""
@@ -257,18 +262,6 @@ class EventLog:
                 self._size = end
                 self._backlog.append(batch)
 
-    def _merge(self) -> None:
-        """Joins the first batches of the backlog, so that they make one segment."""
-        with self._lock:
-            batches: list[_Batch] = []
-            for item in self._backlog:
-                if not isinstance(item, _Batch) or (batches and item[0] is not batches[0].stream):
-                    break
-                batches.append(item)
-            if len(batches) > 1:
-                merged = batches[0]._replace(data=b"".join(batch.data for batch in batches))
-                self._backlog = collections.deque([merged, *list(self._backlog)[len(batches) :]])
-
     def _tick(self) -> None:
         synced = time.monotonic()
         while not self._stop.wait(min(TICK_SECS, max(self._flush_secs, 0.01))):
@@ -288,7 +281,7 @@ class EventLog:
     def _waiting_bytes(self) -> int:
         with self._lock:
             self._seal()
-            return sum(len(item.data) for item in list(self._backlog) if isinstance(item, _Batch))
+            return sum(len(batch.data) for batch in list(self._backlog))
 
 
 def _after_fork() -> None:

@@ -1,6 +1,5 @@
 """Reads runs: ours, and those of TensorFlow, Keras, PyTorch and tensorboardX."""
 
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,12 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
-from summaries import decoders, records
+from summaries import decoders
 from summaries.folders import Folder, Location, existing_folder, open_folder
-from summaries.index import Index, Tag, join, warn_of_damage
+from summaries.index import Index, Tag, join, parse_events
 from summaries.masking import mask_secrets
 from summaries.visibility import Visibility, warn_of_hidden
 
@@ -181,14 +179,7 @@ def read_events(path: Location) -> Iterator[Event]:
     """Yields the `Event` protos of one file, restart markers included."""
     parent, name = os.path.split(path)
     folder = open_folder(parent)
-    read, size = functools.partial(folder.read, name), folder.size(name)
-    report = functools.partial(warn_of_damage, f"{folder}/{name}")
-    for block in records.read_blocks(read, 0, size, report):
-        for i in range(len(block.bounds) - 1):
-            try:
-                yield Event.FromString(block.payload(i))
-            except DecodeError:
-                report(block.offset + int(block.bounds[i]))
+    yield from (event for event, _ in parse_events(folder, name, 0, folder.size(name)))
 
 
 def to_frame(runs: Run | Mapping[str, Run]) -> "pandas.DataFrame":

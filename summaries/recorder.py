@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from summaries import tensors, tracing
+from summaries import records, tensors, tracing
 from summaries.entries import Entry, naming
 from summaries.folders import Location, open_folder
 from summaries.history import Position
@@ -218,9 +219,9 @@ class Recorder:
     def _step_for(self, tag: str, step: Any) -> int:
         return self.global_step if step is None else naming(tag, _checked_step, step)
 
-    def _relayed(self, step: int, record: bytes) -> None:
-        if self._log and step % self._every == 0:
-            self._log.append(record)
+    def _relayed(self, event: Event) -> None:
+        if self._log and event.step % self._every == 0:
+            self._log.append(records.frame(event.SerializeToString()))
 
     def _drain(self) -> None:
         if self._relay:

@@ -1,8 +1,6 @@
 """Catches `tf.summary` calls, by giving TensorFlow's own writer a temporary folder."""
 
 import atexit
-import functools
-import itertools
 import os
 import shutil
 import tempfile
@@ -11,19 +9,18 @@ from collections.abc import Callable
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from summaries import records
 from summaries.folders import LocalFolder
-from summaries.index import warn_of_damage
+from summaries.index import parse_events
 
 
 class Relay:
-    def __init__(self, deliver: Callable[[int, bytes], None]) -> None:
-        """`deliver` gets the step and the record of each event, when `drain` is called."""
+    def __init__(self, deliver: Callable[[Event], None]) -> None:
+        """`deliver` gets each event, when `drain` is called."""
         import tensorflow as tf
 
         self._deliver = deliver
         self._folder = LocalFolder(tempfile.mkdtemp(prefix="stepkeeper-relay-"))
-        self._offsets: dict[str, int] = {}
+        self._ends: dict[str, int] = {}  # how far each file has been delivered
         self._lock = threading.RLock()
         self._pid = os.getpid()
         with tf.init_scope(), tf.device("/device:CPU:0"):
@@ -39,14 +36,10 @@ class Relay:
                 return
             self.writer.flush()
             for name, size in self._folder.event_files().items():
-                read = functools.partial(self._folder.read, name)
-                report = functools.partial(warn_of_damage, f"{self._folder}/{name}")
-                for block in records.read_blocks(read, self._offsets.get(name, 0), size, report):
-                    for i, (start, end) in enumerate(itertools.pairwise(block.bounds.tolist())):
-                        event = Event.FromString(block.payload(i))
-                        self._offsets[name] = block.offset + end
-                        if not event.HasField("file_version"):
-                            self._deliver(event.step, block.data[start:end])
+                for event, end in parse_events(self._folder, name, self._ends.get(name, 0), size):
+                    self._ends[name] = end
+                    if not event.HasField("file_version"):
+                        self._deliver(event)
 
     def close(self) -> None:
         if os.getpid() != self._pid or self._closed:

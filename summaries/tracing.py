@@ -29,7 +29,7 @@ def refuse(what: str, remedy: str = "Call it outside the compiled function.") ->
 def unconverted(cls: type[_T]) -> type[_T]:
     """Keeps AutoGraph from rewriting a class's methods, which is slow and gains nothing.
 
-    This is the mark that `tf.autograph.experimental.do_not_convert` leaves, without the import.
+    It sets the attribute that `tf.autograph.experimental.do_not_convert` sets, without the import.
     """
     for method in vars(cls).values():
         if inspect.isfunction(method):

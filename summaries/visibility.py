@@ -29,25 +29,17 @@ class Visibility:
         limits: Mapping[str, int] | None = None,
         scan: Callable[[File], Iterable[np.ndarray]] = lambda file: [file.points],
     ) -> None:
-        # Only a point that goes back below the steps of earlier files can replace one.
-        repeats, highest = [join([])], -NO_END
-        for file in index.files:
-            before = highest
-            for points in scan(file):
-                if file.header:
-                    break
-                repeats.append(points[points["step"] <= before])
-                highest = points["step"].max(initial=highest)
-        latest_first = join(repeats)[::-1]
-        self._repeated, places = np.unique(_keys(latest_first), return_index=True)
+        repeats = _possible_repeats(index, scan)[::-1]  # a scan also fills in headers and times
         self._index, self._limits = index, {**index.limits(), **(limits or {})}
+        # The rest is about the files of other libraries. These arrays have a row for each.
         foreign = self._foreign = [file for file in index.files if not file.header]
         self._numbers = np.array([file.number for file in foreign], int)
-        self._repeaters = np.searchsorted(self._numbers, latest_first["file"][places])
         self._times = np.array([file.times for file in foreign]).reshape(-1, 2)
-        starts = [min(file.restarts.values(), default=NO_END) for file in foreign]
-        self._starts = np.array(starts, np.int64)
+        self._starts = np.array([min(f.restarts.values(), default=NO_END) for f in foreign], int)
         self._first_start = next((file for file in foreign if file.restarts), None)
+        # The keys that may have been repeated, and the row of the last file that has each.
+        self._repeated, places = np.unique(_keys(repeats), return_index=True)
+        self._repeaters = np.searchsorted(self._numbers, repeats["file"][places])
 
     def masks(self) -> list[np.ndarray]:
         """Returns the `mask` of all the points of each file."""
@@ -81,6 +73,19 @@ class Visibility:
     def _beside(self, file: File) -> np.ndarray:
         """Returns which files of other libraries overlap `file` in time."""
         return (self._times[:, 0] < file.times[1]) & (self._times[:, 1] > file.times[0])
+
+
+def _possible_repeats(index: Index, scan: Callable[[File], Iterable[np.ndarray]]) -> np.ndarray:
+    """Returns the points of other libraries whose steps are no higher than an earlier file's."""
+    repeats, highest = [], -NO_END
+    for file in index.files:
+        before = highest
+        for points in scan(file):
+            if file.header:
+                break
+            repeats.append(points[points["step"] <= before])
+            highest = points["step"].max(initial=highest)
+    return join(repeats)
 
 
 def _keys(points: np.ndarray) -> np.ndarray:

@@ -230,9 +230,9 @@ def test_generic_takes_metadata_as_a_message_or_any_string(writer):
     forms = [message, message.SerializeToString(), "", "foo", b"\xff\x00", tf.constant("bar")]
     for i, metadata in enumerate(forms):
         writer.generic(str(i), 1, metadata)
-    found = [back(writer).SummaryMetadata(str(i)).plugin_data for i in range(len(forms))]
-    assert [data.plugin_name for data in found[:2]] == ["mine", "mine"]
-    assert [data.content for data in found] == [b"1", b"1", b"", b"foo", b"\xff\x00", b"bar"]
+    stored = [back(writer).SummaryMetadata(str(i)).plugin_data for i in range(len(forms))]
+    assert [data.plugin_name for data in stored[:2]] == ["mine", "mine"]
+    assert [data.content for data in stored] == [b"1", b"1", b"", b"foo", b"\xff\x00", b"bar"]
 
 
 @pytest.mark.parametrize(

@@ -122,9 +122,9 @@ def test_signal_handlers_may_log_flush_and_raise_at_any_moment(tmp_path, python)
         print(alarms)
     """)
     *interrupted, alarms = map(int, result.stdout.split())
-    found = steps(tmp_path)
-    assert found == sorted(set(found))
-    assert set(found) | set(interrupted) == set(range(5000))
+    stored = steps(tmp_path)
+    assert stored == sorted(set(stored))
+    assert set(stored) | set(interrupted) == set(range(5000))
     assert sorted(steps(tmp_path, "alarm")) == list(range(1, alarms + 1))
 
 
@@ -172,9 +172,9 @@ def test_forked_children_log_their_own_events_and_not_the_parents(tmp_path, pyth
                 leave(0)
             os.wait()
     """)
-    found = {tag: steps(tmp_path, tag) for tag in curves(tmp_path)}
+    stored = {tag: steps(tmp_path, tag) for tag in curves(tmp_path)}
     five, busy = list(range(5)), list(range(20000))
-    assert found == {"x": [0], "busy": busy, "child": five, "own": five, "bare": [0, 0]}
+    assert stored == {"x": [0], "busy": busy, "child": five, "own": five, "bare": [0, 0]}
 
 
 def test_many_writers_in_one_second_get_a_file_each(tmp_path):

@@ -57,8 +57,8 @@ def test_each_event_is_stored_once_in_segments_that_sort_in_order(url, monkeypat
             writer.state_dict()
             if step % 3 == 2:
                 writer.flush()
-    found = [[event.step for event in read_events(name)][1:] for name in segments(url)]
-    assert found == np.arange(36).reshape(12, 3).tolist()
+    stored = [[event.step for event in read_events(name)][1:] for name in segments(url)]
+    assert stored == np.arange(36).reshape(12, 3).tolist()
 
 
 def test_two_days_of_uploads_leave_few_files_and_each_upload_is_bounded(url, monkeypatch):
@@ -124,8 +124,8 @@ def test_segments_of_format_1_resume(url):
     manifest = json.loads((stored / "checkpoints" / "step-8" / "manifest.json").read_text())
     for _ in range(2):
         resume(download(stored / "train", url), manifest["objects"]["trainer/writer"])
-        found = both_readers(url)
-        assert ([step for step, _ in found["loss"]], found["x"]) == ([3, 6], [(59, 1)])
+        points = both_readers(url)
+        assert ([step for step, _ in points["loss"]], points["x"]) == ([3, 6], [(59, 1)])
 
 
 def test_a_displaced_job_uploads_nothing(url):

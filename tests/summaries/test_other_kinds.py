@@ -38,9 +38,9 @@ def test_hparams_keep_their_types_and_are_never_skipped(writer):
 
     with writer.record_every(2):
         writer.hparams(Config(), step=1)
-    found = run_of(writer).hparams
+    stored = run_of(writer).hparams
     expected = {"layers": [32, 64], "optimizer.rate": 0.1, "flags.fast": True, "data": "a/b"}
-    assert repr(found) == repr(expected | {"clip": None, "seed": 2**60 + 1})
+    assert repr(stored) == repr(expected | {"clip": None, "seed": 2**60 + 1})
     with pytest.raises(ValueError, match=r"'a\.b' twice"):
         writer.hparams({"a.b": 1, "a": {"b": 2}})
 

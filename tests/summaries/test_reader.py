@@ -223,8 +223,8 @@ def test_a_length_beyond_the_file_allocates_nothing(tmp_path):
     (tmp_path / "tfevents").write_bytes(
         length + struct.pack("<I", masked_crc32c(length)) + b"x" * 9
     )
-    found, peak = peak_memory(lambda: curves(tmp_path))
-    assert (found, peak < 1e6) == ({}, True)
+    result, peak = peak_memory(lambda: curves(tmp_path))
+    assert (result, peak < 1e6) == ({}, True)
 
 
 def test_a_tensor_is_filled_with_its_last_value_but_not_to_any_size(tmp_path):
@@ -245,8 +245,8 @@ def test_scalars_among_images_need_memory_for_the_scalars_only(writer):
         writer.scalar("x", 0, step=step)
         writer.image("i", noise, step=step)
     writer.flush()
-    found, peak = peak_memory(lambda: steps(writer.logdir))
-    assert found == list(range(30))
+    result, peak = peak_memory(lambda: steps(writer.logdir))
+    assert result == list(range(30))
     assert peak < files(writer.logdir)[0].stat().st_size / 4
     assert (read_run(writer.logdir).images("i").values[-1].numpy()[..., 0] == noise).all()
 

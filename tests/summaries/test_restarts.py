@@ -227,8 +227,11 @@ def test_a_point_logged_by_epoch_does_not_make_a_restart_copy_the_log(tmp_path):
             writer.scalar("by epoch", value, step=2)
     first, *later = (path.stat().st_size for path in files(tmp_path))
     assert max(later) < 1000 < first / 30
-    found = both_readers(tmp_path)
-    assert found == {"x": [*((s, 0) for s in range(1000)), (1000, 2)], "by epoch": [(1, 0), (2, 2)]}
+    stored = both_readers(tmp_path)
+    assert stored == {
+        "x": [*((s, 0) for s in range(1000)), (1000, 2)],
+        "by epoch": [(1, 0), (2, 2)],
+    }
 
 
 def test_only_the_forgotten_value_of_an_event_is_repeated(writer):

@@ -25,10 +25,10 @@ def test_each_tag_keeps_its_ends_and_extremes_within_the_limit(curves, most):
                         writer.scalar(str(tag), values[step], step=step)
         patch.setattr(records, "BLOCK", 700)
         counts = thin_runs(f"{root}/large", f"{root}/small", most)
-        found = both_readers(f"{root}/small")
-    assert counts == {".": (sum(map(len, curves)), sum(map(len, found.values())))}
+        thinned = both_readers(f"{root}/small")
+    assert counts == {".": (sum(map(len, curves)), sum(map(len, thinned.values())))}
     for tag, values in enumerate(curves):
-        kept, everything = found[str(tag)], list(enumerate(values))
+        kept, everything = thinned[str(tag)], list(enumerate(values))
         assert kept == sorted(set(kept) & set(everything))
         assert (kept[0], kept[-1]) == (everything[0], everything[-1])
         assert kept == everything if len(values) <= most else most // 2 <= len(kept) <= most
@@ -79,11 +79,11 @@ def test_other_libraries_logs_are_thinned_as_they_are_read(tmp_path):
     bare = type(first).FromString(first.SerializeToString())
     first.summary.value[0].metadata.plugin_data.plugin_name = "scalars"
     write_foreign(tmp_path / "large" / "tfevents.1", [first, point(1)])
-    write_foreign(tmp_path / "large" / "tfevents.2", [bare])
+    write_foreign(tmp_path / "large" / "tfevents.2", [bare, point(1, value=2)])
     with pytest.warns(UserWarning, match="^2 points"):
         thin_runs(tmp_path / "large", tmp_path / "small")
-    assert both_readers(tmp_path / "small") == {"x": [(0, 1)]}
-    assert thin_runs(tmp_path / "large", tmp_path / "raw", raw=True) == {".": (3, 3)}
+    assert both_readers(tmp_path / "small") == {"x": [(0, 1), (1, 2)]}
+    assert thin_runs(tmp_path / "large", tmp_path / "raw", raw=True) == {".": (4, 4)}
 
 
 def test_the_output_is_new_and_outside_the_original(writer, tmp_path):

@@ -37,8 +37,9 @@ def test_compiled_code_logs_what_eager_code_does_from_one_trace(tmp_path, caplog
 
 
 def test_autograph_leaves_the_writer_alone(writer):
-    mark = vars(tf.autograph.experimental.do_not_convert(lambda: None))
-    assert mark.keys() - {"__wrapped__"} == vars(writer.scalar).keys()
+    attributes = vars(tf.autograph.experimental.do_not_convert(lambda: None))
+    assert attributes.keys() - {"__wrapped__"} == vars(writer.scalar).keys()
+    assert attributes.keys() == vars(writer.histogram).keys()
 
 
 def test_a_compiled_loop_logs_in_order_at_the_step_that_it_assigns(writer):

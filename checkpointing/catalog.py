@@ -7,6 +7,7 @@ A run may therefore prune a checkpoint under its reader. `reading` tells that fr
 import contextlib
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, ParamSpec, TypeVar
 
@@ -17,6 +18,7 @@ from checkpointing.keep import rank
 from checkpointing.stores.base import POINTER, Store, folder_name
 
 Step = int | Literal["best"] | None
+Ranking = dict[str, str]  # a "metric" and its "mode"
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -101,23 +103,25 @@ def survey(store: Store) -> dict[int, Manifest | None]:
         steps = steps_now
 
 
-def best_step(store: Store, ranking: dict[str, str] | None = None) -> int | None:
-    """The best step by `ranking`, or else by the rule that the saver last recorded."""
-    return best_among(survey(store), ranking)
-
-
-def best_among(
-    surveyed: dict[int, Manifest | None], ranking: dict[str, str] | None = None
-) -> int | None:
+def best_step(surveyed: dict[int, Manifest | None], ranking: Ranking | None = None) -> int | None:
+    """The best step of a `survey` by `ranking`, or else by the rule that was last recorded."""
     readable = [each for each in surveyed.values() if each]
-    ranking = ranking or next((each.ranking for each in reversed(readable) if each.ranking), None)
+    if not ranking and (ranked := [each for each in readable if each.ranking]):
+        ranking = ranked[-1].meant_ranking
+        if ranking and ranking != ranked[-1].ranking:
+            warnings.warn(
+                f"These checkpoints were ranked by the lowest {ranking['metric']!r}, which was "
+                "once the default. By that name, the highest is taken as the best. If you meant "
+                "the lowest, name the step, or give the manager Keep(metric=..., mode='min').",
+                stacklevel=2,
+            )
     if not ranking:
         return None
     metrics = {each.step: each.metrics for each in readable}
     return next(iter(rank(metrics, ranking["metric"], ranking["mode"])), None)
 
 
-def choose(store: Store, step: Step, ranking: dict[str, str] | None = None) -> int:
+def choose(store: Store, step: Step, ranking: Ranking | None = None) -> int:
     """The existing step that a number, "best" or None (the latest) stands for."""
     steps = store.steps()
     if not steps:
@@ -126,7 +130,7 @@ def choose(store: Store, step: Step, ranking: dict[str, str] | None = None) -> i
     if step is None:
         return steps[-1]
     if step == "best":
-        if (best := best_step(store, ranking)) is None:
+        if (best := best_step(survey(store), ranking)) is None:
             raise CheckpointError(
                 f"No checkpoint in {store} is ranked, so none is the best. Name a step. In "
                 "Python, save with metrics and Keep(best=1, metric=...)."
@@ -154,7 +158,7 @@ def stock_prefixes(store: Store) -> list[str]:
 
 
 def set_aside(store: Store) -> list[str]:
-    """The folders of checkpoints that were found damaged or were rolled back."""
+    """The folders of checkpoints that were damaged or rolled back."""
     return sorted(n for n in store.names() if re.match(r"step-[0-9]+\.(damaged|abandoned)", n))
 
 

@@ -5,7 +5,7 @@ import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 MetricsByStep = Mapping[int, Mapping[str, float]]
 Mode = Literal["min", "max"]
@@ -82,17 +82,16 @@ def metric_mode(name: str, mode: str | None = None) -> Mode:
         >>> metric_mode("val_accuracy"), metric_mode("eval/rmse"), metric_mode("speed", "max")
         ('max', 'min', 'max')
     """
-    match mode_by_name(name) if mode is None else mode:
-        case "min":
-            return "min"
-        case "max":
-            return "max"
-        case None:
-            raise ValueError(
-                f"The name {name!r} does not tell whether a lower or a higher value is better. "
-                "Give mode='min' or mode='max'."
-            )
-    raise ValueError(f"mode={mode!r}: use 'min' or 'max'.")
+    if mode in ("min", "max"):
+        return cast(Mode, mode)
+    if mode is not None:
+        raise ValueError(f"mode={mode!r}: use 'min' or 'max'.")
+    if implied := mode_by_name(name):
+        return implied
+    raise ValueError(
+        f"The name {name!r} does not tell whether a lower or a higher value is better. "
+        "Give mode='min' or mode='max'."
+    )
 
 
 def rank(saved: MetricsByStep, metric: str, mode: str) -> list[int]:

@@ -1,10 +1,11 @@
 """Says what a folder of checkpoints holds."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Literal
 
 from checkpointing import catalog
-from checkpointing.errors import failing
+from checkpointing.errors import CheckpointError, failing
 from checkpointing.format.manifest import NAME, Manifest
 from checkpointing.stores import Location, open_store
 from checkpointing.stores.base import folder_name
@@ -47,7 +48,7 @@ def list_checkpoints(directory: Location) -> list[Listed]:
         if catalog.is_single(store):
             return [_listed(str(store), Manifest.parse(store.read(NAME), str(store)), None)]
         manifests = catalog.survey(store)
-        best, rows = catalog.best_among(manifests), []
+        best, rows = catalog.best_step(manifests), []
         for step, manifest in manifests.items():
             location = f"{store}/{folder_name(step)}"
             rows.append(
@@ -58,6 +59,14 @@ def list_checkpoints(directory: Location) -> list[Listed]:
         if not rows:
             catalog.choose(store, None)  # raises, with the reason
         return rows
+
+
+def recorded_ranking(directory: Location) -> catalog.Ranking | None:
+    """The ranking that the newest checkpoint records, if there is a readable one."""
+    with contextlib.suppress(CheckpointError, OSError):
+        if steps := (store := open_store(directory)).steps():
+            return catalog.read_manifest(store, steps[-1]).meant_ranking
+    return None
 
 
 def _listed(location: str, manifest: Manifest, best: int | None) -> Listed:

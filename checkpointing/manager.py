@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import os
 import sys
@@ -11,26 +10,19 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, SupportsFloat, SupportsIndex
 
-import numpy as np
-
 from checkpointing import catalog, recovery
 from checkpointing.background import Job
 from checkpointing.checkpoint import Checkpoint, unwrap, wrap
 from checkpointing.errors import CheckpointError, failing
-from checkpointing.format import bundle, keys
-from checkpointing.format.manifest import Manifest
+from checkpointing.format import keys
 from checkpointing.keep import Keep, metric_mode
 from checkpointing.saved import Saved
 from checkpointing.saver import Saver
 from checkpointing.state.frameworks import adapter
-from checkpointing.state.identity import places
-from checkpointing.state.inventory import GRADIENTS, Inventory, State
-from checkpointing.state.readiness import Readiness
+from checkpointing.state.inventory import Inventory, State
+from checkpointing.state.live import LiveState
 from checkpointing.state.restore import Restoration
-from checkpointing.state.snapshot import HostSnapshot
 from checkpointing.stores import Location, Store, open_store
-
-_ROOT_ONLY = b"\n\x00"  # the object graph of a state without TensorFlow's variables
 
 # The managers that save, by their store's address.
 _savers: "weakref.WeakValueDictionary[str, CheckpointManager]" = weakref.WeakValueDictionary()
@@ -71,8 +63,8 @@ class CheckpointManager:
         if not isinstance(keep, Keep):
             raise TypeError(f"keep={keep!r}: give a Keep, such as Keep(last=3).")
         inventory = Inventory(state)
-        self._readiness = Readiness(inventory)  # refuses now what could not be saved later
-        self._state = state
+        self._live = LiveState(state)
+        self._live.note_ready(inventory)  # refuses now what could not be saved later
         self._ranking: dict[str, str] | None = None
         if keep.metric:
             mode = keep.mode
@@ -83,24 +75,22 @@ class CheckpointManager:
             self._ranking = {"metric": str(keep.metric), "mode": mode}
         self._store = open_store(directory)
         self._job: Job | None = None
-        self._graph: tuple[object, bytes] = (None, b"")
         self._closed = self._entered = False
         self._saver = None
-        self._restored = Manifest(-1)  # later saves keep its keys, so that a run's all agree
         self._step: int | None = None  # the last that the whole state was saved at or restored from
-        self._usage: Any = None
         if not read_only:
             # A notebook's cell that is run again has left its earlier manager open.
             if (earlier := _savers.get(self._store.address)) and not earlier._entered:
                 earlier.close()
             with failing(f"Cannot save into {self._store}"):
                 self._saver = Saver(self._store, keep)
-            self._unlock = weakref.finalize(self, _unlock, self._saver, os.getpid())
+            if sys.modules.get("torch"):
+                self._live.usage = adapter("gradients").Usage()
+            self._release = weakref.finalize(
+                self, _release, self._saver, self._live.usage, os.getpid()
+            )
             _savers[self._store.address] = self
             self._writers(inventory)
-            if sys.modules.get("torch"):
-                self._usage = adapter("gradients").Usage()
-                self._stop_watching = weakref.finalize(self, self._usage.stop)
 
     @property
     def steps(self) -> list[int]:
@@ -117,7 +107,7 @@ class CheckpointManager:
     def best_step(self) -> int | None:
         """The best step by `keep.metric`, or else by the saver's; None if no step is ranked."""
         with self._reading():
-            return catalog.best_step(self._source(), self._ranking)
+            return catalog.best_step(catalog.survey(self._source()), self._ranking)
 
     def save(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
         """Takes a snapshot and returns; a thread writes it. First waits for the save before it.
@@ -135,39 +125,15 @@ class CheckpointManager:
         is_again = step == self._step == saver.latest
         if not is_again:
             saver.check(step)
-        snapshot = HostSnapshot(self._inventory(self._restored))
-        self._readiness.check(snapshot)
-        inventory, origins = snapshot.inventory, self._readiness.origins
-        held = places(inventory, inventory.objects, queued=True)
-        no_gradients = {
-            key
-            for key, role in inventory.roles.items()
-            if role == GRADIENTS and not snapshot.documents[key]
-        }
-        manifest = Manifest(
-            step,
-            metrics=scores,
-            ranking=self._ranking,
-            aliases=inventory.aliases,
-            classes=inventory.classes,
-            optimizers=adapter("keras").optimized(inventory.parts, inventory.key_of)
-            if inventory.variables
-            else {},
-            logs=sorted(inventory.writers),
-            objects={k: x for k, x in snapshot.documents.items() if k not in no_gradients},
-            roles={key: role for key, role in inventory.roles.items() if key not in no_gradients},
-            shared=origins.shared(inventory, held),
-            replaced=origins.replaced(held, only_in_use=True),
-            labels=inventory.labels,
-            drops_gradients=self._usage and self._usage.are_dropped,
-        )
+        inventory = self._live.inventory()
+        manifest, hand_over = self._live.snapshot(inventory, step)
+        manifest.metrics, manifest.ranking = scores, self._ranking
         writers = self._writers(inventory)
-        graph = {bundle.OBJECT_GRAPH: np.array(self._object_graph(inventory), object)}
 
         def write() -> None:
             with failing(f"Could not save step {step} in {self._store}", (Exception,)):
                 commit = saver.commit_again if is_again else saver.commit
-                commit(manifest, snapshot.hand_over() | graph, writers)
+                commit(manifest, hand_over(), writers)
             with failing(f"Saved step {step}, but could not tidy {self._store}"):
                 saver.prune()
 
@@ -230,12 +196,10 @@ class CheckpointManager:
         restoration.prepare(saved.where)
         tensors = saved.read(selection.among(saved.specs, saved.manifest.aliases))
         if self._owns:
-            self._readiness.renew(restoration.live)
+            self._live.note_ready(restoration.live)
         restoration.apply(tensors)
         self._step = chosen if selection == (None, []) else None
-        self._restored, self._graph = saved.manifest, (None, b"")
-        if self._usage and self._usage.are_dropped is None:
-            self._usage.are_dropped = saved.manifest.drops_gradients
+        self._live.note_restored(saved.manifest)
         self._pass_over(damage, saved)
         if rollback:
             self.rollback(chosen)
@@ -291,9 +255,7 @@ class CheckpointManager:
             self._job.join()  # if this is interrupted, the save still needs its lock
         self._closed = True
         if self._saver:
-            self._unlock()
-            if self._usage:
-                self._stop_watching()
+            self._release()
             if _savers.get(self._store.address) is self:
                 del _savers[self._store.address]
         self.wait()
@@ -310,20 +272,10 @@ class CheckpointManager:
     def _owns(self) -> bool:
         return self._saver is not None and not self._closed
 
-    def _inventory(self, like: Manifest) -> Inventory:
-        """What the state holds now, under the keys that it has in the checkpoint `like`."""
-        inventory = Inventory(self._state, like.labels_at)
-        if sys.modules.get("torch"):
-            inventory.add_gradients(self._usage)
-        return inventory
-
     def _restoration(self, saved: Saved, selection: keys.Selection, resumes: bool) -> Restoration:
         if not saved.is_ours:
             raise CheckpointError(f"{saved.where} is not Stepkeeper's.", "Load it with warm_start.")
-        take_inventory = functools.partial(self._inventory, saved.manifest)
-        return Restoration(
-            take_inventory, saved.manifest, saved.specs, selection=selection, with_writers=resumes
-        )
+        return Restoration(self._live.inventory, saved.manifest, saved.specs, selection, resumes)
 
     def _owner(self, action: str) -> Saver:
         if self._saver is None or self._closed:
@@ -373,21 +325,15 @@ class CheckpointManager:
 
     def _start_afresh(self, selection: keys.Selection) -> None:
         """Has each writer hide what an attempt that never saved has written."""
-        inventory = Inventory(self._state)
-        self._readiness.renew(inventory)
+        inventory = self._live.inventory()
+        self._live.note_ready(inventory)
         for key in selection.among(sorted(inventory.writers), inventory.aliases):
             inventory.objects[key].load_state_dict({})
 
-    def _object_graph(self, inventory: Inventory) -> bytes:
-        if not inventory.variables:
-            return _ROOT_ONLY
-        layout = (list(inventory.variables), inventory.aliases)
-        if layout != self._graph[0]:
-            self._graph = (layout, adapter("object_graph").serialize(self._state, inventory))
-        return self._graph[1]
 
-
-def _unlock(saver: Saver, pid: int) -> None:
+def _release(saver: Saver, usage: Any, pid: int) -> None:
+    if usage:
+        usage.stop()
     if os.getpid() == pid:  # a fork must not unlock its parent's folder
         saver.close()
 

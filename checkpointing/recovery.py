@@ -23,8 +23,6 @@ def read_newest(store: Store, selection: Selection) -> tuple[saved.Saved | None,
             return read(store, untried[-1], selection), damage
         except DamagedError as error:
             damage[untried[-1]] = str(error)
-        except catalog.PrunedError:
-            continue
     if damage:
         raise DamagedError(
             f"No checkpoint in {store} can be restored.\n"

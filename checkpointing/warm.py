@@ -2,10 +2,8 @@
 
 import contextlib
 import itertools
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,10 +148,16 @@ class _Matching:
             graph = checkpoint.object_graph()
             self._defaults |= adapter("object_graph").match(state, live, graph)
 
+        # A named layer in a list is looked for at the position that its namesake was saved at.
+        reordered = Inventory(state, self._saved_labels)
+        by_id = {id(part): key for key, part in reordered.parts.items()}
+        self._moves = {key: by_id.get(id(part)) for key, part in live.parts.items()}
+        self._doubts = reordered.doubts
+
     def load(self, ema: bool) -> WarmStart:
         checkpoint, live = self._checkpoint, self._live
         documents = checkpoint.manifest.objects
-        sources = {key: self._source_of(key) for key in self._wanted}
+        sources = {key: self._source_of(self._in_saved_order(key)) for key in self._wanted}
         skipped = [key for key in self._wanted if keys.under_name(key, self._skip)]
         for key in skipped:
             del sources[key]
@@ -219,7 +223,7 @@ class _Matching:
         for key, (_, _, value) in self._parameters.items():
             if is_array(value) and value.data_ptr():
                 by_memory.setdefault((value.data_ptr(), value.nbytes), {})[key] = value.stride()
-        ties = {}
+        ties: dict[str, str] = {}
         for strides in by_memory.values():
             given = [key for key in strides if key in tensors]
             ties |= {key: tensors[given[0]] for key in strides if given and key not in given}
@@ -231,9 +235,21 @@ class _Matching:
                     raise mismatch(self._checkpoint.where, [(key, problem)], remedy)
         return ties
 
+    def _saved_labels(self, key: str) -> dict[str, list[str]]:
+        """The saved labels of the list at `key`; none if a rule pairs its items by position."""
+        if any(new.startswith(f"{key}/") for new in self._rules.values()):
+            return {}
+        return self._checkpoint.manifest.labels.get(self._source_of(key), {})
+
+    def _in_saved_order(self, key: str) -> str:
+        """The key that a part would have if the lists around it were in their saved order."""
+        parent, _, name = key.rpartition("/")
+        return self._moves.get(key) or (f"{self._in_saved_order(parent)}/{name}" if parent else key)
+
     def _source_of(self, key: str) -> str:
         """The saved key that the rules send to `key`; empty if there is none for it to take."""
         manifest, rules = self._checkpoint.manifest, self._rules
+        saved_keys = (self._tensors, manifest.objects, manifest.labels)
         part, _, inner = key.partition("/")
         for old, new in sorted(rules.items(), key=lambda rule: len(rule[1]), reverse=True):
             # What may precede `old` in the saved key, and the name that `new` may then start.
@@ -248,7 +264,7 @@ class _Matching:
                 rest = name.removeprefix(new).lstrip("/.")
                 for candidate in (separator.join(filter(None, (old, rest))) for separator in "/."):
                     source = keys.resolve(before + candidate, manifest.aliases)
-                    is_saved = source in self._tensors or source in manifest.objects
+                    is_saved = any(source in each for each in saved_keys)
                     if is_saved and _rule_for(candidate, rules) == old:
                         self._used_rules.add(old)
                         return source
@@ -273,6 +289,12 @@ class _Matching:
         if remedy := restore.how_to_build(live, homeless):
             raise mismatch(where, [], remedy)
         problems = [(k, why) for k, old in tensors.items() if (why := self._misfit(k, old))]
+        problems += [
+            (key, reason)
+            for doubted, reason in self._doubts.items()
+            for key in loaded
+            if key not in live.random and keys.under(self._in_saved_order(key), [doubted])
+        ]
         problems += _idle(self._skip, [*live.parts, *self._wanted, *present])
         problems += [
             (f"{old} -> {new}", "named in `rename`, but joins no saved key to one of this state")
@@ -320,9 +342,7 @@ def _from_keras_file(
         )
     if problems := _idle(skip, [*live.parts]):
         raise mismatch(where, problems, "Name each layer that differs in `skip`.")
-    with tempfile.TemporaryDirectory(prefix="stepkeeper-") as local:
-        files.unpack(store, name, Path(local), where)
-        loaded = {key: key for key in files.load(Path(local), live, models[0], skip, where)}
+    loaded = {key: key for key in files.load(store, name, live, models[0], skip, where)}
     rest = [
         k for k in (*live.variables, *live.objects) if k not in loaded and k not in live.writers
     ]

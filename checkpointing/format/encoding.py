@@ -103,7 +103,7 @@ class Encoder:
                 return {"$bytes": base64.b64encode(value).decode()}
         if library := self._library(value):
             return self._tensors(library, [value], key, stacked=False)
-        if parts := self._split(value):
+        if parts := split(value, self._libraries):
             if id(value) in self._open:
                 raise self._unsavable(key, "contains itself")
             if self._in_place and (extra := containers.extra_attribute(value)):
@@ -123,9 +123,6 @@ class Encoder:
             owners = (library for library in self._libraries if library.is_tensor(value))
             self._library_of[cls] = next(owners, None)
         return self._library_of[cls]
-
-    def _split(self, value: Any) -> tuple[Form, Any] | None:
-        return split(value, self._libraries)
 
     def _container(self, form: Form, contents: Any, key: str) -> Any:
         kind, anchors = form["kind"], len(self.anchors)
@@ -200,7 +197,7 @@ class Encoder:
                 return {"$stack" if cls is np.ndarray else "$scalars": stacked}
             if library := self._library(first):
                 return {"$stack": self._tensors(library, items, key, stacked=True)}
-            form, contents = self._split(first) or ({"kind": None}, ())
+            form, contents = split(first, self._libraries) or ({"kind": None}, ())
             has_fields = form["kind"] in ("dataclass", "namespace", "dict")
             is_row = has_fields or form["kind"] in ("list", "tuple", "namedtuple")
             if is_row and 0 < len(contents) <= _WIDE:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -79,16 +78,11 @@ class StockReader:
 
         try:
             yield
+        except (errors.DataLossError, errors.OutOfRangeError, errors.NotFoundError) as error:
+            why = "a file is missing or cut, or does not match its checksum"
+            raise DamagedError(f"{self._where} is damaged: {why}.") from error
         except errors.OpError as error:
-            kernel_names = r"\{\{.*?\}\}|\s*(\[Op:|===|\n\t).*"
-            why = re.sub(kernel_names, "", error.message, flags=re.DOTALL).strip().rstrip(".")
-            if "Checksum does not match" in why:
-                why = "a tensor does not match its checksum"
-            if isinstance(
-                error, errors.DataLossError | errors.OutOfRangeError | errors.NotFoundError
-            ):
-                raise DamagedError(f"{self._where} is damaged: {why}.") from error
-            raise CheckpointError(f"{self._where} cannot be read: {why}.") from error
+            raise CheckpointError(f"{self._where} cannot be read: {error.message}") from error
 
 
 class FlatReader:

@@ -26,7 +26,7 @@ class Usage:
     def is_spent(self, parameter: torch.Tensor) -> bool:
         """Whether a step has used its gradient, and the loop is known to drop such a one."""
         used = self._used.get(id(parameter))
-        return bool(self.are_dropped and used) and used is not None and used() is parameter.grad
+        return bool(self.are_dropped and used and used() is parameter.grad)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         if torch.compiler.is_compiling() or self.are_dropped is False:

@@ -86,8 +86,8 @@ def with_leaves(like: Any, saved: Any, filled: dict[int, Any] | None) -> Any:
     for path, leaf in new.items():
         if path not in live:
             problems.append(f"{path} is saved but not in this state")
-        elif getattr(leaf, "shape", None) not in (None, now := getattr(live[path], "shape", None)):
-            problems += [f"{path} was saved as {leaf.shape}, and is now {now}"] * (now is not None)
+        elif hasattr(leaf, "shape") and getattr(live[path], "shape", leaf.shape) != leaf.shape:
+            problems.append(f"{path} was saved as {leaf.shape}, and is now {live[path].shape}")
     if problems:
         raise ValueError(f"{'; '.join(problems[:5])}{'; ...' if problems[5:] else '.'}")
     return _rebuilt(like, iter([new[path] for path in live]), filled)
@@ -102,11 +102,12 @@ def _children(node: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]]:
     if type(node) is dict and set(map(type, node)) <= {str}:  # most nodes are, so this pays
         children = dict(sorted(node.items()))
         return children, lambda others: dict(zip(children, others, strict=True))
+    structure: Any
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
     names = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
     if pairs and isinstance(pairs[0][0][0], jax.tree_util.FlattenedIndexKey):
         # A class that was registered without keys may keep its names in its static data.
-        static = (structure.node_data() or (None, None))[1]
+        static: Any = (structure.node_data() or (None, None))[1]
         are_texts = isinstance(static, list | tuple) and all(type(x) is str for x in static)
         if are_texts and len(set(static)) == len(static) == len(pairs):
             names = list(static)

@@ -67,19 +67,14 @@ def metric_direction(parts: Mapping[str, Any], name: str) -> str | None:
     return directions.pop() if len(directions) == 1 else None
 
 
-def unbuilt(parts: Mapping[str, Any]) -> list[str]:
-    """The keys of the layers and optimizers that are yet to make their variables."""
-    kinds = (keras.Layer, keras.Optimizer)
-    return [key for key, part in parts.items() if isinstance(part, kinds) and not part.built]
-
-
 def how_to_build(parts: Mapping[str, Any], homeless: Iterable[str]) -> str | None:
     """The remedy, if some of these saved keys belong to a part that is not built yet."""
     homeless = list(homeless)
-    for key in unbuilt(parts):
-        if any(keys.under(saved, [key]) for saved in homeless):
+    for key, part in parts.items():
+        is_unbuilt = isinstance(part, keras.Layer | keras.Optimizer) and not part.built
+        if is_unbuilt and any(keys.under(saved, [key]) for saved in homeless):
             how = "build(input_shape), or call it on one batch,"
-            if isinstance(parts[key], keras.Optimizer):
+            if isinstance(part, keras.Optimizer):
                 how = "build(model.trainable_variables)"
             return f"{key!r} is not built yet. Call its {how} before restoring."
     return None

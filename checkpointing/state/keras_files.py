@@ -7,9 +7,11 @@ a layer keeps outside its weights, such as a vocabulary, so that is read here.
 import contextlib
 import functools
 import json
+import tempfile
+import textwrap
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ import tensorflow as tf
 from checkpointing import private
 from checkpointing.errors import DamagedError, mismatch
 from checkpointing.format import keys
-from checkpointing.state import lookups, restore
+from checkpointing.state import labels, lookups, restore
 from checkpointing.state.inventory import Inventory
 from checkpointing.stores import Store
 
@@ -39,7 +41,50 @@ def is_model(part: object) -> bool:
     return isinstance(part, keras.Layer)
 
 
-def unpack(store: Store, name: str | None, folder: Path, where: str) -> None:
+def load(
+    store: Store, name: str | None, live: Inventory, key: str, skip: list[str], where: str
+) -> list[str]:
+    """Loads the file `name` into the model at `key`, and returns the keys that were set."""
+    model = live.parts[key]
+    if not model.built:
+        remedy = "Call its build(input_shape), or call it on one batch, before loading."
+        raise mismatch(where, [(key, "not built yet")], remedy)
+    layers = {k: part for k, part in live.parts.items() if isinstance(part, keras.Layer)}
+    wanted = {k: layer for k, layer in layers.items() if not keys.under(k, skip)}
+    needed = {k: w for w in model.weights if not keys.under(k := str(live.key_of(w)), skip)}
+    scope = keras.StatelessScope()
+
+    def unread() -> list[tuple[str, str]]:
+        absent = [k for k, weight in needed.items() if scope.get_current_value(weight) is None]
+        return [(k, "not in the file, or of another shape") for k in absent]
+
+    with tempfile.TemporaryDirectory(prefix="stepkeeper-") as local, contextlib.ExitStack() as undo:
+        _unpack(store, name, folder := Path(local), where)
+        # The scope shields neither attributes nor the plain variable of a TF-IDF layer.
+        for layer in layers.values():
+            undo.callback(vars(layer).update, dict(vars(layer)))
+            if isinstance(idf := vars(layer).get("idf_weights"), tf.Variable):
+                undo.callback(idf.assign, idf.numpy())
+        try:
+            _read_weights(folder, live, model, skip, scope)
+            paths = _paths_in_file(model, wanted, live)
+            names = _names_in_file(folder, paths)
+            tables = list(_load_assets(folder, live, paths, names))
+        except OSError as error:
+            raise DamagedError(f"{where} is damaged, or is no Keras file: {error}") from error
+        except (ValueError, KeyError, RuntimeError) as error:
+            problems = unread() or [(key, textwrap.shorten(str(error), 600))]
+            raise mismatch(where, problems, _REMEDY) from error
+        if problems := unread() or _swapped(wanted, names):
+            raise mismatch(where, problems, _REMEDY)
+        values = {k: np.asarray(scope.get_current_value(weight)) for k, weight in needed.items()}
+        restore.put(live, {k: k for k in needed}, {}, values)
+        undo.pop_all()
+    idf_keys = [f"{k}/idf_weights" for k in wanted if keys.under(k, [key])]
+    return [*needed, *tables, *filter(live.variables.__contains__, idf_keys)]
+
+
+def _unpack(store: Store, name: str | None, folder: Path, where: str) -> None:
     """Lays out the file `name` in an empty local folder. With None, `store` is a saved model."""
     for entry in {_WEIGHTS, _CONFIG, "assets"}.intersection(() if name else store.names()):
         _fetch_tree(store, entry, folder / entry)
@@ -69,79 +114,55 @@ def unpack(store: Store, name: str | None, folder: Path, where: str) -> None:
         raise DamagedError(f"{where} is damaged, or is no Keras file: {error}") from error
 
 
-def load(folder: Path, live: Inventory, key: str, skip: list[str], where: str) -> list[str]:
-    """Loads what `unpack` laid out into the model at `key`. Returns the keys that were set."""
-    model = live.parts[key]
-    if not model.built:
-        remedy = "Call its build(input_shape), or call it on one batch, before loading."
-        raise mismatch(where, [(key, "not built yet")], remedy)
-    layers = {k: part for k, part in live.parts.items() if isinstance(part, keras.Layer)}
-    wanted = {k: layer for k, layer in layers.items() if not keys.under(k, skip)}
-    with contextlib.ExitStack() as undo:
-        # The scope shields neither attributes nor the plain variable of a TF-IDF layer.
-        for layer in layers.values():
-            undo.callback(vars(layer).update, dict(vars(layer)))
-            if isinstance(idf := vars(layer).get("idf_weights"), tf.Variable):
-                undo.callback(idf.assign, idf.numpy())
-        try:
-            values = _read_weights(folder, live, model, skip)
-            tables = list(_load_assets(folder, live, model, wanted))
-        except OSError as error:
-            raise DamagedError(f"{where} is damaged, or is no Keras file: {error}") from error
-        except (ValueError, KeyError, RuntimeError) as error:
-            cause = " ".join(str(error).partition("Target variable:")[0].split())  # values follow
-            raise mismatch(where, [(key, cause[:600])], _REMEDY) from error
-        needed = [k for w in model.weights if not keys.under(k := str(live.key_of(w)), skip)]
-        if absent := [
-            (k, "not in the file, or of another shape") for k in needed if k not in values
-        ]:
-            raise mismatch(where, absent, _REMEDY)
-        restore.put(live, {k: k for k in needed}, {}, values)
-        undo.pop_all()
-    idf_keys = [f"{k}/idf_weights" for k in wanted if keys.under(k, [key])]
-    return [*needed, *tables, *filter(live.variables.__contains__, idf_keys)]
-
-
 def _read_weights(
-    folder: Path, live: Inventory, model: keras.Layer, skip: list[str]
-) -> dict[str, np.ndarray]:
-    """The values that the file has for the model's weights, by their keys."""
-    path, options = folder / _KERAS_2, {}
+    folder: Path, live: Inventory, model: keras.Layer, skip: list[str], scope: keras.StatelessScope
+) -> None:
+    """Puts the values that the file has for the model's weights into `scope`."""
+    path, options = folder / _KERAS_2, dict[str, Any](skip_mismatch=True)
     if not path.exists():
         path = next(folder.glob("*.weights.json"), folder / _WEIGHTS)
         # To look into an optimizer Keras makes a variable, which the scope forbids.
-        options["objects_to_skip"] = [
+        passed_over = [
             part
             for key, part in live.parts.items()
             if isinstance(part, keras.Optimizer) or keys.under(key, skip)
         ]
-    with warnings.catch_warnings(action="ignore"), keras.StatelessScope() as scope:
-        keras.saving.load_weights(model, str(path), skip_mismatch=bool(skip), **options)
+        options = {"skip_mismatch": bool(skip), "objects_to_skip": passed_over}
+    with warnings.catch_warnings(action="ignore"), scope:
+        keras.saving.load_weights(model, str(path), **options)
     for part in live.parts.values():  # These have made copies of values that may be skipped.
         if isinstance(part, keras.layers.Normalization) and part.built:
             part.finalize_state()
-    values = {live.key_of(weight): scope.get_current_value(weight) for weight in model.weights}
-    return {key: np.asarray(value) for key, value in values.items() if key and value is not None}
+
+
+def _swapped(layers: dict[str, keras.Layer], names: dict[str, str]) -> list[tuple[str, str]]:
+    """The named layers that have traded places, and so would get each other's weights."""
+    moved = [k for k in names if labels.given_name(layers[k]) not in ("", names[k])]
+    while True:  # What is left in the end forms cycles. The others were merely renamed.
+        now = {layers[key].name for key in moved}
+        if (left := [key for key in moved if names[key] in now]) == moved:
+            return [(key, f"saved from {names[key]!r}, now {layers[key].name!r}") for key in moved]
+        moved = left
 
 
 def _load_assets(
-    folder: Path, live: Inventory, model: keras.Layer, layers: dict[str, keras.Layer]
+    folder: Path, live: Inventory, paths: dict[str, str], names: dict[str, str]
 ) -> Iterator[str]:
-    """Gives `layers` what the file has for them beside weights, and yields the keys of tables."""
+    """Gives layers what the file has for them beside weights, and yields the keys of tables."""
     if not (folder / _CONFIG).exists():
         return
-    paths, configs = _paths_in_file(model, live), _configs_by_name(folder)
-    for key, layer in layers.items():
-        if (path := paths.get(id(layer))) is None:
-            continue
-        assets, tables = folder / "assets" / path, lookups.tables(layer)
+    configs = _configs_by_name(folder)
+    for key, path in paths.items():
+        layer, assets = live.parts[key], folder / "assets" / path
+        tables = lookups.tables(layer)
         if not tables and assets.is_dir() and hasattr(layer, "load_assets"):
             layer.load_assets(str(assets))
         for name in tables:
+            entries: Any
             if (text := assets / f"{name}.txt").exists():
                 entries = text.read_bytes().decode().split("\n")
             else:  # Keras keeps bins, and a vocabulary that was an argument, in the layer's config.
-                candidates = configs.get(_name_in_file(folder, path), [])
+                candidates = configs.get(names.get(key), [])
                 entries = candidates[0].get(name) if len(candidates) == 1 else None
                 entries = keras.saving.deserialize_keras_object(entries)
             if entries is not None and not isinstance(entries, str):  # A string is a path.
@@ -165,16 +186,16 @@ def _set_table(layer: keras.Layer, table: Any, entries: Any) -> None:
         table.load_state_dict(table.state_dict())
 
 
-def _paths_in_file(model: keras.Layer, live: Inventory) -> dict[int, str]:
-    """The path that Keras gives each layer in a file, by the layer's id."""
-    paths: dict[int, str] = {}
+def _paths_in_file(model: keras.Layer, wanted: Container[str], live: Inventory) -> dict[str, str]:
+    """The path that Keras gives each wanted layer in a file, by the layer's key."""
+    paths: dict[str, str] = {}
     with contextlib.ExitStack() as patches:
-        for part in live.parts.values():
+        for key, part in live.parts.items():
             if isinstance(part, keras.Layer) and not isinstance(part, _DELEGATES):
-                vars(part)["load_assets"] = functools.partial(paths.setdefault, id(part))
+                vars(part)["load_assets"] = functools.partial(paths.setdefault, key)
                 patches.callback(vars(part).pop, "load_assets")
         private.call_load_assets_with_paths(model)
-    return paths
+    return {key: path for key, path in paths.items() if key in wanted}
 
 
 def _configs_by_name(folder: Path) -> dict[str | None, list[dict[str, Any]]]:
@@ -191,12 +212,15 @@ def _configs_by_name(folder: Path) -> dict[str | None, list[dict[str, Any]]]:
     return configs
 
 
-def _name_in_file(folder: Path, path: str) -> str | None:
-    """The name that the layer at `path` was saved with. Early versions of Keras 3 omit it."""
+def _names_in_file(folder: Path, paths: dict[str, str]) -> dict[str, str]:
+    """The name that each layer was saved with, by its key. Early versions of Keras 3 omit it."""
     if not (folder / _WEIGHTS).exists():
-        return None
+        return {}
     with h5py.File(folder / _WEIGHTS) as file:
-        return file[f"{path}/vars"].attrs.get("name") if f"{path}/vars" in file else None
+        groups = {key: file.get(f"{path}/vars") for key, path in paths.items()}
+        return {
+            k: g.attrs["name"] for k, g in groups.items() if g is not None and "name" in g.attrs
+        }
 
 
 def _fetch_tree(store: Store, name: str, target: Path) -> None:

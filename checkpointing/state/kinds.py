@@ -18,6 +18,7 @@ PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _PROTOCOL = ("state_dict", "load_state_dict")
 CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.SET)
 _COLLECTIONS = (deque, Counter, defaultdict, set)  # these hold data, where a dict lists parts
+_GLOBAL_GENERATORS = {"random": "python", "numpy.random": "python", "torch.random": "torch"}
 
 
 def is_array(value: Any) -> bool:
@@ -76,10 +77,9 @@ def as_held(key: str, value: Any) -> python.Held | None:
 
 
 def adapter_of_global_generator(value: Any) -> Any:
-    if python.is_global_generator(value):
-        return python
-    is_torch = isinstance(value, types.ModuleType) and value.__name__ == "torch.random"
-    return adapter("torch") if is_torch else None
+    """The adapter of a module that stands for its global generator; None for other values."""
+    name = isinstance(value, types.ModuleType) and _GLOBAL_GENERATORS.get(value.__name__)
+    return adapter(name) if name else None
 
 
 def is_tree(value: Any) -> bool:

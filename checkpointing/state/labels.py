@@ -26,10 +26,10 @@ _graphs: "weakref.WeakKeyDictionary[Any, list[Label]]" = weakref.WeakKeyDictiona
 def of_items(items: Sequence[Any], owner: Any = None) -> list[Label]:
     """The label of each item. If `owner` is a functional model, the items are its layers."""
     if not isinstance(owner, keras.Function):
-        return [Label(name := _given_name(item), "" if name else _inside(item)) for item in items]
+        return [Label(name := given_name(item), "" if name else _inside(item)) for item in items]
     if owner not in _graphs:
         contexts, wirings = _ancestries(owner, ordered=False), _ancestries(owner, ordered=True)
-        _graphs[owner] = [Label(_given_name(x), contexts[id(x)], wirings[id(x)]) for x in items]
+        _graphs[owner] = [Label(given_name(x), contexts[id(x)], wirings[id(x)]) for x in items]
     return _graphs[owner]
 
 
@@ -40,7 +40,8 @@ def shape_of(item: Any) -> Hashable:
     return type(item), *(str(variable.shape) for variable in variables)
 
 
-def _given_name(item: Any) -> str:
+def given_name(item: Any) -> str:
+    """Empty unless the user has named the item."""
     name = getattr(item, "name", None) if isinstance(item, _NAMED) else None
     is_variable = isinstance(item, tf.Variable)  # whose class may be a strategy's
     return _unless_generated(name, "Variable" if is_variable else type(item).__name__)
@@ -57,10 +58,10 @@ def _unless_generated(name: str | None, class_name: str) -> str:
 def _inside(item: Any) -> str:
     """A digest of the names in a block of layers, or in a pair such as `(column, layer)`."""
     if isinstance(item, keras.Layer):
-        return _digest(sorted(map(_given_name, private.sublayers(item))))
+        return _digest(sorted(map(given_name, private.sublayers(item))))
     if not isinstance(item, list | tuple) or len(item) > LONG:
         return ""
-    return _digest(_given_name(x) or _inside(x) for x in item if isinstance(x, _NAMED))
+    return _digest(given_name(x) or _inside(x) for x in item if isinstance(x, _NAMED))
 
 
 def _ancestries(model: keras.Function, ordered: bool) -> dict[int, str]:
@@ -71,7 +72,7 @@ def _ancestries(model: keras.Function, ordered: bool) -> dict[int, str]:
         layer, inputs = node.operation, [by_node.get(id(n), "") for n in node.parent_nodes]
         if not ordered or type(layer).__name__ in _COMMUTATIVE:
             inputs.sort()
-        by_node[id(node)] = _digest([_given_name(layer) or _inside(layer), *inputs])
+        by_node[id(node)] = _digest([given_name(layer) or _inside(layer), *inputs])
         by_layer[id(layer)].append(by_node[id(node)])
     return {layer: _digest(sorted(calls)) for layer, calls in by_layer.items()}
 

@@ -33,11 +33,15 @@ def positions(live: Sequence[Label], saved: Mapping[int, Label]) -> list[int]:
         return list(range(len(live)))
     # A context may hold generated names, so contexts count only if all of them are still there.
     by_context = _contexts(live) == _contexts(list(saved.values()))
+
+    def identity(label: Label) -> str:
+        return label.name or (label.context if by_context else "")
+
     vacant: dict[str, deque[int]] = defaultdict(deque)
     for position, label in sorted(saved.items()):
-        vacant[label.name or label.context * by_context].append(position)
+        vacant[identity(label)].append(position)
     vacant.pop("", None)
-    queues = (vacant[label.name or label.context * by_context] for label in live)
+    queues = (vacant[identity(label)] for label in live)
     paired = [queue.popleft() if queue else None for queue in queues]
     taken = set(paired)
     free = (position for position in itertools.count() if position not in taken)

@@ -1,7 +1,6 @@
 """The adapter of Python and NumPy: random generators, and data that is put back where it is."""
 
 import random
-import types
 from collections import deque
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -26,10 +25,6 @@ _KINDS = {
 
 def kind_of(cls: type) -> Kind | None:
     return next((kind for kind, classes in _KINDS.items() if issubclass(cls, classes)), None)
-
-
-def is_global_generator(value: Any) -> bool:
-    return isinstance(value, types.ModuleType) and value.__name__ in ("random", "numpy.random")
 
 
 class GeneratorState:

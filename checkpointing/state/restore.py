@@ -24,22 +24,24 @@ _UNEXPECTED = "unexpected, saved but not in this state"
 class Restoration:
     """Pairs a checkpoint with a live state. Only `apply` changes a value.
 
+    Args:
+        with_writers: The run goes on from this checkpoint, so its writers go back too.
+
     Attributes:
         live: What the state holds.
     """
 
     def __init__(
         self,
-        take_inventory: Callable[[], Inventory],
+        take_inventory: Callable[[Manifest], Inventory],
         manifest: Manifest,
         specs: Mapping[str, Spec],
-        *,
         selection: keys.Selection,
         with_writers: bool,
     ) -> None:
         self._take_inventory, self._manifest, self._specs = take_inventory, manifest, specs
         self._selection, self._with_writers = selection, with_writers
-        self.live = take_inventory()
+        self.live = take_inventory(manifest)
         self._unbuilt = self._buildable_optimizers()
 
     def prepare(self, where: str) -> None:
@@ -48,7 +50,7 @@ class Restoration:
         if self._unbuilt and not problems:
             for key, variables in self._unbuilt.items():
                 adapter("keras").build_optimizer(self.live.parts[key], variables)
-            self.live, self._unbuilt = self._take_inventory(), {}
+            self.live, self._unbuilt = self._take_inventory(self._manifest), {}
             problems = self.mismatches()
         if problems:
             extra = [key for key, problem in problems.items() if problem == _UNEXPECTED]

@@ -24,7 +24,7 @@ class Snapshot:
     updated sparsely. Everything else is copied at once.
 
     Args:
-        state: A dict like that of a `CheckpointManager`, or an inventory of one.
+        state: A dict like that of a `CheckpointManager`.
         only_random: Take only the positions of the random generators.
         skip: Parts of the state, such as variables or generators, to neither read nor put back.
 
@@ -43,23 +43,24 @@ class Snapshot:
     """
 
     def __init__(
-        self, state: State | Inventory, only_random: bool = False, *, skip: Iterable[object] = ()
+        self, state: State, only_random: bool = False, *, skip: Iterable[object] = ()
     ) -> None:
-        self.inventory = inventory = state if isinstance(state, Inventory) else Inventory(state)
+        self.inventory = inventory = Inventory(state)
         wanted = inventory.random if only_random else inventory.parts.keys()
         if skipped := set(map(id, skip)):
             held = [*inventory.parts.items(), *inventory.variables.items()]
             roots = [key for key, part in held if id(part) in skipped]
             wanted = {key for key in wanted if not keys.under(key, roots)}
-        self.documents: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}
-        self._anchors: set[str] = set()
-        for key in inventory.objects:
-            if key in wanted:
-                self.documents[key] = capture(inventory, key, self._arrays, self._anchors)
-        self._note_places()
+        self.documents = {
+            key: capture(inventory, key, self._arrays) for key in inventory.objects if key in wanted
+        }
+        self._origins = Origins()
+        self._origins.note(inventory, self.documents)
+        held_now = places(inventory, self.documents, queued=True)
+        self._shared = self._origins.shared(inventory, held_now)
         self._values = {
-            key: self._read(variable)
+            key: adapter("tensorflow").read(variable)
             for key, variable in inventory.variables.items()
             if key in wanted
         }
@@ -86,37 +87,6 @@ class Snapshot:
             tensors |= adapter("tensorflow").stored(key, self.inventory.variables[key], values)
         return tensors
 
-    def _note_places(self) -> None:
-        inventory, self._origins = self.inventory, Origins()
-        self._origins.note(inventory, self.documents)
-        self._shared = self._origins.shared(
-            inventory, places(inventory, self.documents, queued=True)
-        )
-
-    def _read(self, variable: Any) -> list[Any]:
-        return adapter("tensorflow").read(variable)
-
-
-class HostSnapshot(Snapshot):
-    """A snapshot that holds no memory of an accelerator: it fetches one variable at a time."""
-
-    def _note_places(self) -> None:
-        """The manager has known them for longer."""
-
-    def _read(self, variable: Any) -> list[Any]:
-        return [adapter("tensorflow").to_host(value) for value in super()._read(variable)]
-
-    @property
-    def anchors(self) -> set[str]:
-        """The keys of what can be restored only if the program has made it by then."""
-        return self._anchors
-
-    def hand_over(self) -> dict[str, np.ndarray]:
-        """Like `tensors`, but it lets go of them, so that each can be freed once it is written."""
-        tensors = self.tensors()
-        self._arrays, self._values = {}, {}
-        return tensors
-
 
 def capture(
     inventory: Inventory,
@@ -124,7 +94,10 @@ def capture(
     arrays: dict[str, np.ndarray] | None,
     anchors: set[str] | None = None,
 ) -> Any:
-    """Returns the state of one object as JSON, and puts copies of its arrays into `arrays`."""
+    """Returns the state of one object as JSON, and puts copies of its arrays into `arrays`.
+
+    `anchors` receives the keys of what can be restored only if the program has made it by then.
+    """
     item = inventory.objects[key]
     is_held = isinstance(item, Held)
     encoder = Encoder(arrays, frameworks.in_use(), is_held, inventory.nested if is_held else ())
@@ -136,8 +109,9 @@ def capture(
     )
     document = encoder.encode(state, key + keys.ARRAYS)
     if anchors is not None:
-        # JAX's arrays cannot be restored into those of NumPy, so the two are told apart.
-        anchors.update(encoder.anchors, [key + keys.ARRAYS * isinstance(item, Entry)] * is_held)
+        anchors.update(encoder.anchors)
+        if is_held:  # JAX's arrays cannot be restored into NumPy's, so the two are told apart.
+            anchors.add(key + keys.ARRAYS if isinstance(item, Entry) else key)
     return document
 
 

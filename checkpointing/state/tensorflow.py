@@ -59,6 +59,11 @@ def read(variable: tf.Variable) -> list[tf.Tensor]:
     ]
 
 
+def fetch(variable: tf.Variable) -> list[np.ndarray]:
+    """Like `read`, but in host memory."""
+    return list(map(to_host, read(variable)))
+
+
 def to_host(value: Any) -> np.ndarray:
     """A tensor as an array, which nobody may change. It is a copy only if that is off the host."""
     if isinstance(value, np.ndarray):

@@ -78,9 +78,9 @@ def restored(folder, step=None, size=64, **options):
     """Restores with a new manager, checks the values, and returns the step."""
     state = Counter(size)
     with CheckpointManager(folder, state, **options) as manager:
-        found = manager.restore(step)
-    assert state.step == (-1 if found is None else found)
-    return found
+        restored_step = manager.restore(step)
+    assert state.step == (-1 if restored_step is None else restored_step)
+    return restored_step
 
 
 def save(folder, state, step=0):

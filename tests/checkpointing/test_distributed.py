@@ -91,11 +91,11 @@ def check_mirrored(folder):
     for strategy in (mirrored(3), tf.distribute.get_strategy()):
         other, count = make(strategy), strategy.num_replicas_in_sync
         load(folder / "two", other)
-        found = copies(other)
-        assert found.keys() == saved.keys()
-        assert found["mean/count"] == [2] + [0] * (count - 1)
+        loaded = copies(other)
+        assert loaded.keys() == saved.keys()
+        assert loaded["mean/count"] == [2] + [0] * (count - 1)
         assert np.isclose(other["mean"].result(), state["mean"].result())
-        assert all(found[key] == saved[key][:1] * count for key in saved if "mean/" not in key)
+        assert all(loaded[key] == saved[key][:1] * count for key in saved if "mean/" not in key)
 
     save(folder / "one", other)
     load(folder / "one", resumed)

@@ -199,5 +199,5 @@ def test_a_full_disk_raises_spares_older_checkpoints_and_fails_the_exit(tmp_path
 def test_exit_waits_for_a_save_in_flight(tmp_path):
     result = run(sys.executable, "-c", SLOW_EXIT, tmp_path)
     assert result.returncode == 0, result.stderr
-    found = Checkpoint.open(tmp_path)
-    assert (found.step, found.state_dict("a"), found.state_dict("b")) == (1, 1, 1)
+    checkpoint = Checkpoint.open(tmp_path)
+    assert (checkpoint.step, checkpoint.state_dict("a"), checkpoint.state_dict("b")) == (1, 1, 1)

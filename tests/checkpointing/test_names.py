@@ -47,6 +47,10 @@ def unnamed(column):
     return layers.Dense(2)
 
 
+def chain(columns):
+    return keras.Sequential([keras.Input((2,)), *map(named, columns)])
+
+
 def train(model, predict, optimizer):
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean(predict() ** 2)
@@ -75,6 +79,39 @@ def test_warm_start_goes_by_names_too(tmp_path):
     save(tmp_path, {"model": first})
     warm_start({"net": second}, tmp_path, rename={"model": "net"})
     np.testing.assert_allclose(predict(), expected(), atol=1e-6)
+
+
+def test_warm_start_skips_by_the_positions_that_the_layers_have_now(tmp_path):
+    save(tmp_path, {"model": (first := chain("ab"))})
+    second = chain("cab")
+    before = second.get_layer("b").get_weights()
+    result = warm_start({"model": second}, tmp_path, skip="model/layers/2")
+    np.testing.assert_equal(second.get_layer("a").get_weights(), first.get_layer("a").get_weights())
+    np.testing.assert_equal(second.get_layer("b").get_weights(), before)
+    assert result.loaded["model/layers/1/kernel"] == "model/layers/0/kernel"
+    assert sorted(result.missing) == ["model/layers/0/bias", "model/layers/0/kernel"]
+
+
+def test_warm_start_gives_a_layer_the_weights_of_another_name_only_by_a_rule(tmp_path):
+    save(tmp_path, {"model": (first := chain("ab"))})
+    state = {"model": chain("ac")}
+    with pytest.raises(MismatchError, match="layers/1/kernel: saved from 'b', now 'c'"):
+        warm_start(state, tmp_path)
+    assert len(warm_start(state, tmp_path, skip="model/layers/1").loaded) == 2
+    warm_start(state, tmp_path, rename={"model/layers/1": "model/layers/1"})
+    np.testing.assert_equal(state["model"].get_weights(), first.get_weights())
+
+
+@pytest.mark.parametrize("name", ["a.keras", "a.weights.h5"])
+def test_a_keras_file_is_refused_if_named_layers_have_traded_places(tmp_path, name):
+    first, swapped, renamed = chain("abc"), chain("bad"), chain("bcd")
+    (first.save if name == "a.keras" else first.save_weights)(tmp_path / name)
+    before = swapped.get_weights()
+    with pytest.raises(MismatchError, match="layers/0: saved from 'a', now 'b'"):
+        warm_start({"model": swapped}, tmp_path / name)
+    np.testing.assert_equal(swapped.get_weights(), before)
+    warm_start({"model": renamed}, tmp_path / name)
+    np.testing.assert_equal(renamed.get_weights(), first.get_weights())
 
 
 def test_named_metrics_and_variables_get_their_own_values(tmp_path):

@@ -44,13 +44,15 @@ STATEFUL_IF_ASKED = {"stateful": True, "dropout": 0.5}
 
 
 def classes(module, base):
-    found = (cls for cls in vars(module).values() if isinstance(cls, type))
-    return {cls.__name__: cls for cls in found if issubclass(cls, base) and cls is not base}
+    defined = (cls for cls in vars(module).values() if isinstance(cls, type))
+    return {cls.__name__: cls for cls in defined if issubclass(cls, base) and cls is not base}
 
 
 def keys_of(state):
-    found = Inventory(state)
-    return sorted(k.removeprefix("x/") for k in (*found.variables, *found.objects) if k != "w")
+    inventory = Inventory(state)
+    return sorted(
+        k.removeprefix("x/") for k in (*inventory.variables, *inventory.objects) if k != "w"
+    )
 
 
 def optimizer_keys(name, cls):
@@ -87,21 +89,21 @@ def layer_keys(name, cls):
 
 
 def current():
-    found = {n: layer_keys(n, cls) for n, cls in classes(layers, keras.Layer).items()}
+    by_layer = {n: layer_keys(n, cls) for n, cls in classes(layers, keras.Layer).items()}
     every = classes(optimizers, keras.Optimizer)
-    return found | {n: optimizer_keys(n, cls) for n, cls in every.items()}
+    return by_layer | {n: optimizer_keys(n, cls) for n, cls in every.items()}
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_optimizer_and_stateful_layer_has_the_keys_that_it_always_had():
     stored = {name: keys for name, *keys in map(str.split, STORED.read_text().splitlines())}
-    found = current()
+    live = current()
     if keras.__version__.startswith("3.10."):
-        del found["Muon"]  # It had other slots then.
+        del live["Muon"]  # It had other slots then.
     if not importlib.util.find_spec("scipy"):
-        del found["STFTSpectrogram"]  # It cannot be built without.
-    assert {name: keys for name, keys in found.items() if keys or name in stored} == {
-        name: keys for name, keys in stored.items() if name in found
+        del live["STFTSpectrogram"]  # It cannot be built without.
+    assert {name: keys for name, keys in live.items() if keys or name in stored} == {
+        name: keys for name, keys in stored.items() if name in live
     }
 
 

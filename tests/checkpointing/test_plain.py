@@ -70,8 +70,8 @@ class Agent:
         self.weight.assign_add(steps)
         self.phase, self.best = Phase.EXPLOIT, Episode(steps, "é")
         self.episodes.append(self.best)
-        found = (self.replay, self.visits, self.totals, self.episodes, self.epsilon, self.phase)
-        return repr((*found, int(self.weight), [dict(row) for row in self.values.values()]))
+        parts = (self.replay, self.visits, self.totals, self.episodes, self.epsilon, self.phase)
+        return repr((*parts, int(self.weight), [dict(row) for row in self.values.values()]))
 
 
 @pytest.mark.parametrize("steps", [5, 1600])

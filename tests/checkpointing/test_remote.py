@@ -170,9 +170,9 @@ def test_of_two_jobs_that_start_at_once_only_one_gets_the_prefix(url, monkeypatc
 
     def overtaken(store, name):
         monkeypatch.setattr(remote.RemoteFolder, "version", version)
-        found = version(store, name)
+        seen = version(store, name)
         fs.pipe_file(f"{root}/.owner", b"a rival\n")
-        return found
+        return seen
 
     monkeypatch.setattr(remote.RemoteFolder, "version", overtaken)
     with pytest.raises(LockedError, match="taken over by a rival"):

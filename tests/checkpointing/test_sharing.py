@@ -49,8 +49,8 @@ def copies(folder):
 
 
 def assert_holds(location, state, step=None):
-    found = Checkpoint.open(location, step)
-    np.testing.assert_equal({key: found.state_dict(key) for key in state}, state)
+    checkpoint = Checkpoint.open(location, step)
+    np.testing.assert_equal({key: checkpoint.state_dict(key) for key in state}, state)
 
 
 @pytest.mark.parametrize("restarts", [False, True])

@@ -123,10 +123,10 @@ def test_every_dtype_keeps_its_bits_in_a_new_process(tmp_path):
 def test_keys_follow_attributes_and_slots_follow_their_variable():
     run = make_run(seed=1)
     run["optimizer"].build(run["model"].trainable_weights)
-    found = find_variables(run)
-    assert found["model/blocks/0/kernel"] is run["model"].blocks[0].kernel.value
-    assert found["model/blocks/0/kernel"].trainable
-    assert not found["model/named/norm/moving_mean"].trainable
+    variables = find_variables(run)
+    assert variables["model/blocks/0/kernel"] is run["model"].blocks[0].kernel.value
+    assert variables["model/blocks/0/kernel"].trainable
+    assert not variables["model/named/norm/moving_mean"].trainable
     assert {
         "model/.variables/0",
         "model/head/layers/2/bias",
@@ -136,8 +136,8 @@ def test_keys_follow_attributes_and_slots_follow_their_variable():
         "optimizer/inner_optimizer/learning_rate",
         "optimizer/dynamic_scale",
         "random/tf/state",
-    } <= set(found)
-    assert not [key for key in found if "again" in key or "dense" in key.replace("_dense", "")]
+    } <= set(variables)
+    assert not [key for key in variables if "again" in key or "dense" in key.replace("_dense", "")]
 
 
 def test_functional_and_compiled_models_add_no_keys_from_keras_bookkeeping():

@@ -6,9 +6,16 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from checkpointing import CheckpointError, CheckpointManager, MismatchError, warm_start
+from checkpointing import (
+    Checkpoint,
+    CheckpointError,
+    CheckpointManager,
+    DamagedError,
+    MismatchError,
+    warm_start,
+)
 from checkpointing.format import bundle
-from tests.checkpointing.helpers import Box, Log, contents, save
+from tests.checkpointing.helpers import Box, Log, contents, flip, save
 
 
 class Classifier(keras.Model):
@@ -78,8 +85,8 @@ def test_stock_readers_see_our_keys_across_shards(tmp_path, monkeypatch):
     name = "model/head/kernel/.ATTRIBUTES/VARIABLE_VALUE"
     assert (name, [4, 3]) in tf.train.list_variables(tmp_path)
     assert len(list(tmp_path.glob("step-0/state.data-*"))) > 1
-    found = tf.train.load_checkpoint(tmp_path).get_tensor(name)
-    np.testing.assert_equal(found, model.head.kernel.numpy())
+    kernel = tf.train.load_checkpoint(tmp_path).get_tensor(name)
+    np.testing.assert_equal(kernel, model.head.kernel.numpy())
 
 
 def test_a_folder_of_stock_checkpoints_is_neither_empty_nor_ours_to_write(tmp_path):
@@ -113,6 +120,13 @@ def test_warm_start_reads_published_checkpoints(real_data, source, layer, suffix
     assert result.loaded == {"head/kernel": f"{layer}/kernel", "head/bias": f"{layer}/bias"}
     expected = tf.train.load_variable(str(path).removesuffix(".index"), f"{layer}/kernel{suffix}")
     np.testing.assert_equal(head.kernel.numpy(), expected)
+
+
+def test_a_stock_checkpoint_with_a_flipped_bit_is_damaged(tmp_path):
+    tf.train.Checkpoint(w=tf.Variable([1.0])).write(tmp_path / "a")
+    flip(next(tmp_path.glob("a.data-*")))
+    with pytest.raises(DamagedError, match="does not match its checksum"):
+        Checkpoint.open(tmp_path / "a").verify()
 
 
 def test_warm_start_reads_a_stock_prefix_that_looks_like_a_pattern(tmp_path):

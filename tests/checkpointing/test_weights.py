@@ -35,9 +35,9 @@ def test_an_export_holds_only_weights_and_loads_again(tmp_path, suffix):
     rest = {"opt": optimizer, "mean": keras.metrics.Mean(), "seeds": keras.random.SeedGenerator(0)}
     save(tmp_path, {"model": model, "box": Box(a=np.ones(1)), **rest})
     names = export(tmp_path, file)
-    found = dict(np.load(file)) if suffix == ".npz" else safetensors.numpy.load_file(file)
-    assert (set(found), len(found)) == (set(names), len(model.weights))
-    np.testing.assert_equal(found["model/layers/3/kernel"], model.layers[3].kernel.numpy())
+    exported = dict(np.load(file)) if suffix == ".npz" else safetensors.numpy.load_file(file)
+    assert (set(exported), len(exported)) == (set(names), len(model.weights))
+    np.testing.assert_equal(exported["model/layers/3/kernel"], model.layers[3].kernel.numpy())
 
     fresh = make(dtype="bfloat16")
     assert warm_start({"net": fresh}, file, rename={"model": "net"}).unused == []
@@ -110,12 +110,12 @@ def test_a_keras_2_checkpoint_loads_without_renaming(tmp_path):
         return keras.Sequential([keras.Input((2, 2)), *parts])
 
     a, b, c, d, e, f, g = values = weights(randomized(build()))
-    found = [
+    nodes = [
         node(depthwise_kernel=a, bias=b),
         node(cell=node(kernel=c, recurrent_kernel=d, bias=e)),
         node(kernel=f, bias=g),
     ]
-    root = node(**{f"layer_with_weights-{n}": layer for n, layer in enumerate(found)})
+    root = node(**{f"layer_with_weights-{n}": layer for n, layer in enumerate(nodes)})
     root.write(tmp_path / "ckpt-17")
     node(model=root).write(tmp_path / "named")
     for source in ("ckpt-17.index", "named"):

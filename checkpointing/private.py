@@ -67,11 +67,29 @@ def direction_of(metric: keras.Metric) -> str | None:
     return {"down": "min", "up": "max"}.get(getattr(metric, "_direction", ""))
 
 
+class _NoWeights(saving_lib.H5IOStore):
+    """Keras 3.10 takes no None for a store of weights, but passes over one that is false."""
+
+    def __init__(self) -> None:
+        self.has_path = bool
+
+    def __bool__(self) -> bool:
+        return False
+
+
 def call_load_assets_with_paths(model: keras.Layer) -> None:
     """Walks a model as Keras's loader does, and gives each `load_assets` its path in a file."""
     paths = saving_lib.DiskIOStore("", mode="r")
     paths.get, paths.has_path = str, bool
-    saving_lib._load_state(model, None, paths, "", visited_saveables=set(), error_msgs={})
+    saving_lib._load_state(
+        model,
+        _NoWeights(),
+        paths,
+        "",
+        visited_saveables=set(),
+        failed_saveables=set(),
+        error_msgs={},
+    )
 
 
 def shared_numpy(tensor: tf.Tensor) -> Any:

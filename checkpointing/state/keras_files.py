@@ -63,6 +63,7 @@ def load(
         # The scope shields neither attributes nor the plain variable of a TF-IDF layer.
         for layer in layers.values():
             undo.callback(vars(layer).update, dict(vars(layer)))
+            undo.callback(vars(layer).clear)  # which runs first
             if isinstance(idf := vars(layer).get("idf_weights"), tf.Variable):
                 undo.callback(idf.assign, idf.numpy())
         try:

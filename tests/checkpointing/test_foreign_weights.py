@@ -21,10 +21,11 @@ from checkpointing import (
     export,
     warm_start,
 )
-from tests.checkpointing.helpers import save
+from tests.checkpointing.helpers import find_variables, save
 from tests.checkpointing.test_stock import randomized, weights
 
 TEXTS = ["the cat sat", "a dog sat down", "the dog"]
+IS_KERAS_3_10 = keras.__version__.startswith("3.10.")
 
 
 def compiled():
@@ -58,6 +59,8 @@ def uploaded(path):
     "name", ["a.keras", "a.weights.h5", "a.weights.json", "unzipped", "keras2.h5", "keras2.keras"]
 )
 def test_whatever_keras_saves_loads_into_a_compiled_model(tmp_path, name):
+    if IS_KERAS_3_10 and name.endswith(".json"):
+        pytest.skip("its own loader fails on a layer that lies in two shards")
     model = randomized(compiled())
     model.optimizer.build(model.trainable_weights)
     model.optimizer.iterations.assign(7)
@@ -105,6 +108,8 @@ def outputs(model):
     "saved", [{"texts": TEXTS}, {"vocabulary": ["dog", "cat"]}, {"texts": TEXTS, "mode": "tf_idf"}]
 )
 def test_a_saved_model_brings_its_vocabulary(tmp_path, name, saved):
+    if IS_KERAS_3_10 and saved.get("mode") == "tf_idf":
+        pytest.skip("its own loader fails on a TF-IDF layer that was not adapted")
     path = write(model := reader(**saved), tmp_path / name)
     for fresh, source in (
         (reader(mode=saved.get("mode", "int")), uploaded(path)),
@@ -127,6 +132,17 @@ def test_another_vocabulary_is_refused_unless_it_is_skipped(tmp_path, mode):
     warm_start({"model": other}, path, skip="model/layers/1")
     np.testing.assert_equal(other.layers[1](TEXTS).numpy(), tokens)
     np.testing.assert_equal(weights(other.layers[2]), weights(model.layers[2]))
+
+
+def test_a_refused_file_leaves_a_fresh_layer_without_weights(tmp_path):
+    def make(texts, width):
+        return keras.Sequential([reader(texts, "tf_idf"), layers.Dense(width)])
+
+    path, wider = write(make(TEXTS, 1), tmp_path / "a.keras"), make(None, 2)
+    before = list(find_variables({"model": wider}))
+    with pytest.raises(MismatchError, match="model/layers/1/kernel: not in the file"):
+        warm_start({"model": wider}, path)
+    assert list(find_variables({"model": wider})) == before
 
 
 def test_a_file_of_weights_alone_reports_the_vocabulary_missing(tmp_path):

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainers.folders.diff import diff
+from trainers.folders.diff import Difference, diff
 from trainers.seeding import keeping_generators
 from trainers.trainer import Trainer
 
@@ -50,10 +50,15 @@ def assert_resumable(
         make_trainer(broken).train(steps=steps)
         difference = diff(unbroken, broken, step=steps)
     phrases = [f"{key} differs from the unbroken run's" for key in difference.variables]
-    if phrases := phrases + difference.describe_curves():
+    if phrases := phrases + _describe_curves(difference):
         raise AssertionError(f"After restarts at steps {[0, *stops]}, {phrases[0]}.")
 
 
 def curve_differences(first: Path | str, second: Path | str) -> list[str]:
     """A phrase for each tag at which two runs part. `time/` may differ."""
-    return diff(first, second).describe_curves()
+    return _describe_curves(diff(first, second))
+
+
+def _describe_curves(difference: Difference) -> list[str]:
+    parted = [f"the tag {t} differs from step {difference.parting} on" for t in difference.curves]
+    return parted + [f"the tag {tag} differs: {how}" for tag, how in difference.unpaired.items()]

@@ -42,8 +42,11 @@ def test_pandas_reads_back_every_point(tmp_path, capsys, ending):
 def test_filters_take_patterns_and_the_folders_inside_a_run(tmp_path, capsys):
     for name in ("a[1]", "b"):
         write_run(tmp_path / name, {}, train={"loss": [1], "rate": [2]}, eval={"loss": [3]})
-    found = rows(export(capsys, tmp_path, "--run", "a[1]", "--tag", "l*"))
-    assert [(r["run"], r["value"]) for r in found] == [("a[1]/eval", "3.0"), ("a[1]/train", "1.0")]
+    kept = rows(export(capsys, tmp_path, "--run", "a[1]", "--tag", "l*"))
+    assert [(r["run"], r["value"]) for r in kept] == [
+        ("a[1]/eval", "3.0"),
+        ("a[1]/train", "1.0"),
+    ]
 
 
 @pytest.mark.parametrize("tag", ["eval/loss", "eval/*"])
@@ -67,8 +70,8 @@ def test_a_name_that_promises_another_format_is_refused(tmp_path, capsys, name):
 def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path, capsys):
     tags = ["\t1", " =1", "+1", "-1", "=1+1", "@a"]
     write_run(tmp_path / "=run", {}, own={tag: [-1] for tag in tags})
-    found = [(row["run"], row["tag"], row["value"]) for row in rows(export(capsys, tmp_path))]
-    assert found == [("'=run", f"'{tag}", "-1.0") for tag in tags]
+    exported = [(row["run"], row["tag"], row["value"]) for row in rows(export(capsys, tmp_path))]
+    assert exported == [("'=run", f"'{tag}", "-1.0") for tag in tags]
 
 
 def test_json_stays_valid_with_non_finite_values(tmp_path, capsys):

@@ -76,7 +76,7 @@ def test_a_terminal_gets_every_number_in_tables_that_fit(tmp_path, capsys, monke
 def test_names_are_shown_literally(tmp_path, capsys):
     write_run(tmp_path / "[red]", {}, own={"a\x1b[0m": [1]})
     rows = table(capsys, tmp_path)
-    assert (rows[0][0], rows[2][0]) == (r"'a\x1b[0m'", "[red]")
+    assert (rows[0][0], rows[2][0]) == (r"a\x1b[0m", "[red]")
 
 
 @pytest.mark.parametrize("command", ["runs", "export", "plot"])

@@ -343,6 +343,11 @@ def test_benchmark_takes_a_model_that_ranks_its_checkpoints(capsys):
     assert re.search(r"graph +[\d,.]+ +[\d,.]+", capsys.readouterr().out)
 
 
+def test_benchmark_runs_the_network_of_a_model_without_its_own_forward_pass(capsys):
+    assert run("benchmark mnist --filters 2 2 --hidden 4 --seconds 0.02 --modes eager") == 0
+    assert re.search(r"eager +[\d,.]+ +[\d,.]+", capsys.readouterr().out)
+
+
 def test_a_network_with_max_pooling_trains_under_xla():
     assert run("train mnist --filters 2 2 --hidden 4 --steps 1 --mode xla") == 0
 

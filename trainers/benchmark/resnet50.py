@@ -1,7 +1,6 @@
 """Keras's ResNet-50 with random weights, on one generated batch."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -41,7 +40,3 @@ def build(config: Config, /, **options: Any) -> Trainer:
     batch = tf.random.uniform((config.batch_size, *shape)), tf.range(config.batch_size) % 1000
     data = tf.data.Dataset.from_tensors(batch).repeat()
     return Trainer(train_step, data, {"model": model, "optimizer": optimizer}, **options)
-
-
-def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:
-    return state["model"](batch[0])

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -42,7 +42,7 @@ def measure(model: ModuleType, config: Any, mode: str, seconds: float) -> Rates:
     )
     batch = trainer._run.source.peek()
     rates = Rates(int(batch_size(batch)))
-    forward = compile_step(lambda batch: model.forward(trainer.state, batch), mode)
+    forward = compile_step(lambda batch: forward_pass(model, trainer.state, batch), mode)
     done = 0
 
     def run_forward(count: int) -> None:
@@ -58,6 +58,11 @@ def measure(model: ModuleType, config: Any, mode: str, seconds: float) -> Rates:
     with _noting_failure(rates):
         rates.training = rates.batch_size * _per_second(train, seconds)
     return rates
+
+
+def forward_pass(model: ModuleType, state: Mapping[str, Any], batch: Any) -> tf.Tensor:
+    """Runs a model's own `forward`, or else its network on the batch without the labels."""
+    return model.forward(state, batch) if hasattr(model, "forward") else state["model"](*batch[:-1])
 
 
 def _per_second(run: Callable[[int], None], seconds: float) -> float:

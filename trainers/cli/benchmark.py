@@ -5,12 +5,10 @@ import json
 import sys
 from typing import Literal
 
-import rich.console
-import rich.table
-
 from trainers import models
 from trainers.cli.flags import parse, pick
 from trainers.cli.setup import describe_device, import_tensorflow, start_tensorflow
+from trainers.cli.terminal import print_table
 
 Mode = Literal["eager", "graph", "xla"]
 CHOICES = models.MODELS | {"resnet50": "Keras's ResNet-50, on generated images"}
@@ -48,12 +46,8 @@ def main(args: list[str]) -> None:
     if options.format == "json":
         print(json.dumps(rows, indent=2))
         return
-    table = rich.table.Table("mode", box=None, pad_edge=False)
-    for heading in ("forward, examples/s", "training, examples/s"):
-        table.add_column(heading, justify="right")
-    for row in rows:
-        table.add_row(row["mode"], *(_cell(row[part]) for part in ("forward", "training")))
-    rich.console.Console().print(table)
+    cells = [[row["mode"], _cell(row["forward"]), _cell(row["training"])] for row in rows]
+    print_table([["mode", "forward, examples/s", "training, examples/s"], *cells])
     for row in filter(lambda row: row["error"], rows):
         print(f"{row['mode']}: {row['error']}")
 

@@ -4,7 +4,7 @@ import json
 import math
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import tyro
@@ -14,16 +14,16 @@ import checkpointing
 from checkpointing import Checkpoint, CheckpointError, DamagedError, list_checkpoints
 from checkpointing.internal import PrunedError, despite_pruning, documents
 from summaries.internal import mask_secrets
-from trainers.cli.experiments import printable
 from trainers.cli.flags import parse, pick
 from trainers.cli.setup import import_tensorflow
+from trainers.cli.terminal import one_line, print_table
 
 Step = int | Literal["best"]
 PathArg = Annotated[str, tyro.conf.arg(metavar="PATH")]
 StepArg = Annotated[Step | None, tyro.conf.arg(metavar="N|best")]
 
 
-def list_(path: PathArg, /) -> int:
+def list_(path: PathArg, /) -> None:
     """List the checkpoints in a folder.
 
     Args:
@@ -41,15 +41,14 @@ def list_(path: PathArg, /) -> int:
             rows.append([str(each.step), saved, size(each.size), *metrics, marks])
         else:
             rows.append([str(each.step), "", "", *[""] * len(names), each.status])
-    _print_table(rows)
+    print_table(rows)
     for each in listed[len(ours) :]:
         label = "stock checkpoint" if each.status == "stock" else each.status
         print(f"{label}: {each.location.rpartition('/')[2]}")
-    return 0
 
 
 @despite_pruning
-def show(path: PathArg, /, step: StepArg = None) -> int:
+def show(path: PathArg, /, step: StepArg = None) -> None:
     """Show the keys, shapes and types in one checkpoint. It may be a stock one.
 
     Args:
@@ -62,14 +61,13 @@ def show(path: PathArg, /, step: StepArg = None) -> int:
     total = size(sum(spec.nbytes for spec in specs.values()))
     print(f"{checkpoint}: {len(specs):,} tensors, {count:,} values, {total}")
     for name, value in checkpoint.metrics.items():
-        print(f"{printable(name)} = {value:.6g}")
+        print(f"{one_line(name)} = {value:.6g}")
     print()
     rows = [[key, spec.dtype, str(spec.shape)] for key, spec in specs.items()]
     for key, document in documents(checkpoint).items():
         text = json.dumps(mask_secrets(document, key))
         rows.append([key, "state_dict", textwrap.shorten(text, 60)])
-    _print_table(sorted(rows))
-    return 0
+    print_table(sorted(rows))
 
 
 @despite_pruning
@@ -114,14 +112,14 @@ def diff(
     sides = _open(first, chosen[0]), _open(second or first, chosen[1])
     rows = list(sides[0].differences(sides[1]).items())
     print(f"first:  {sides[0]}\nsecond: {sides[1]}\n")
-    _print_table(rows or [["They are identical."]])
+    print_table(rows or [["They are identical."]])
     return 1 if rows else 0
 
 
 @despite_pruning
 def average(
     path: PathArg, /, output: PathArg, steps: tuple[int, ...] = (), last: int | None = None
-) -> int:
+) -> None:
     """Average the weights of several checkpoints into a new one.
 
     Args:
@@ -135,7 +133,6 @@ def average(
     chosen = sorted(set(steps)) or _last(path, last)
     checkpointing.average(path, output, chosen)
     print(f"Saved the mean of steps {', '.join(map(str, chosen))} in {output}.")
-    return 0
 
 
 @despite_pruning
@@ -145,8 +142,8 @@ def export(
     output: Annotated[str, tyro.conf.arg(metavar="FILE")],
     step: StepArg = None,
     only: Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY...")] = (),
-    ema: tyro.conf.FlagCreatePairsOff[bool] = False,
-) -> int:
+    ema: bool = False,
+) -> None:
     """Write a checkpoint's weights into one file. It has no optimizer or random state.
 
     Args:
@@ -160,7 +157,6 @@ def export(
     chosen = step if checkpoint.step is None else checkpoint.step
     names = checkpointing.export(path, output, chosen, only=only or None, ema=ema)
     print(f"{checkpoint}: wrote {len(names):,} tensors to {output}.")
-    return 0
 
 
 def _open(path: str, step: Step | None) -> Checkpoint:
@@ -188,24 +184,10 @@ def _last(path: str, count: int | None) -> list[int]:
     return steps[-count:] if count else steps
 
 
-def _print_table(rows: Iterable[Sequence[str]]) -> None:
-    """Plain columns, so that no key is wrapped or cut and `grep` finds them all."""
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
 def main(args: list[str]) -> int:
-    commands: dict[str, Callable[..., int]] = {
-        "list": list_,
-        "show": show,
-        "verify": verify,
-        "diff": diff,
-        "average": average,
-        "export": export,
-    }
+    actions = list_, show, verify, diff, average, export
+    commands = {action.__name__.rstrip("_"): action for action in actions}
     summaries = {name: str(run.__doc__).partition(".")[0] for name, run in commands.items()}
     if (name := pick("action", summaries, args, "checkpoints")) is None:
         return 0
-    return parse(commands[name], args[1:], f"checkpoints {name}")
+    return parse(commands[name], args[1:], f"checkpoints {name}") or 0

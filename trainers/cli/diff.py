@@ -8,8 +8,9 @@ from typing import Annotated
 
 import tyro
 
-from trainers.cli.experiments import Run, printable
+from trainers.cli.experiments import Run
 from trainers.cli.flags import parse
+from trainers.cli.terminal import one_line
 from trainers.folders.diff import diff
 
 _MOST_LINES = 20
@@ -38,7 +39,7 @@ def main(args: list[str]) -> int:
             print(f"{title}:" if lines else otherwise)
         shown = dict(itertools.islice(lines.items(), None if flags.all else _MOST_LINES))
         for name, how in shown.items():
-            print(f"  {printable(name)}: {printable(how)}")
+            print(f"  {one_line(name)}: {one_line(how)}")
         if more := len(lines) - len(shown):
             print(f"  and {more} more, which --all lists")
 

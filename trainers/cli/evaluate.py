@@ -5,6 +5,8 @@ import inspect
 import sys
 from typing import Literal
 
+from checkpointing import Checkpoint, watch
+from checkpointing.internal import PrunedError
 from summaries import SummaryWriter, read_run
 from trainers import models
 from trainers.cli.flags import parse
@@ -41,8 +43,6 @@ def evaluate(
         raise ValueError("--follow takes every checkpoint; leave --step out.")
     configs.read(RunFolder(run))  # A wrong folder is refused before the slow import.
     start_tensorflow(device)
-    from checkpointing import Checkpoint, watch
-    from checkpointing.internal import PrunedError
     from trainers.models.trained import Trained
 
     trained = Trained(run, step)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import tyro
@@ -17,6 +17,23 @@ Root = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ROOT")]
 Run = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")]
 Patterns = Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATTERN...", help_behavior_hint="")]
 
+Key = TypeVar("Key")
+CurveKey = tuple[str, str]  # The subfolder, which is "" for a run's own events, and the tag.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The flags that choose curves."""
+
+    root: Root
+    """A folder or URL with runs at any depth."""
+    run: Patterns = ()
+    """Only these runs; shell patterns work."""
+    tag: Patterns = ()
+    """Only these tags, such as 'loss' or 'eval/*'."""
+    raw: bool = False
+    """Keep the points that restarts abandoned."""
+
 
 @dataclass
 class Experiment:
@@ -25,13 +42,12 @@ class Experiment:
     name: str
     location: str
     hparams: dict[str, Any] = field(default_factory=dict)
-    # By subfolder and tag. The subfolder is "" for the experiment's own events.
-    curves: dict[tuple[str, str], summaries.Series[np.ndarray]] = field(default_factory=dict)
+    curves: dict[CurveKey, summaries.Series[np.ndarray]] = field(default_factory=dict)
 
 
-def read(root: str, raw: bool = False) -> dict[str, summaries.Run]:
-    if not (runs := summaries.read_runs(root, raw=raw)):
-        raise no_events(root)
+def read(flags: Selection) -> dict[str, summaries.Run]:
+    if not (runs := summaries.read_runs(flags.root, raw=flags.raw)):
+        raise no_events(flags.root)
     return runs
 
 
@@ -39,9 +55,9 @@ def no_events(root: str) -> ValueError:
     return ValueError(f"There are no event files under {root}; give the logdir of a run.")
 
 
-def select(root: str, runs: Sequence[str], tags: Sequence[str], raw: bool) -> list[Experiment]:
-    """Returns the experiments whose names match `runs`, with the curves that match `tags`."""
-    everything = read(root, raw)
+def select(flags: Selection) -> list[Experiment]:
+    """Returns the chosen experiments with the chosen curves. `time/*` must be asked for."""
+    root, everything = flags.root, read(flags)
     by_folder: dict[str, Experiment] = {}
     for name, run in everything.items():
         parent, part = posixpath.split(name)
@@ -53,16 +69,14 @@ def select(root: str, runs: Sequence[str], tags: Sequence[str], raw: bool) -> li
         experiment.hparams |= run.hparams
         experiment.curves |= {(part, tag): run.scalars(tag) for tag in scalar_tags(run)}
 
-    names = matching("run", runs, (experiment.name for experiment in by_folder.values()))
-    chosen = [experiment for experiment in by_folder.values() if experiment.name in names]
-    keys = {key for experiment in chosen for key in experiment.curves}
-    wanted = matching("tag", tags, (name for key in keys for name in (key[1], label(*key))))
+    folders = matching("run", flags.run, {key: [each.name] for key, each in by_folder.items()})
+    chosen = [by_folder[folder] for folder in folders]
+    keys = [key for experiment in chosen for key in experiment.curves]
+    if not flags.tag:
+        keys = [(part, tag) for part, tag in keys if not tag.startswith("time/")]
+    wanted = set(matching_tags(flags.tag, keys))
     for experiment in chosen:
-        experiment.curves = {
-            (part, tag): series
-            for (part, tag), series in experiment.curves.items()
-            if ({tag, label(part, tag)} & wanted if tags else not tag.startswith("time/"))
-        }
+        experiment.curves = {key: each for key, each in experiment.curves.items() if key in wanted}
     return chosen
 
 
@@ -70,25 +84,25 @@ def label(part: str, tag: str) -> str:
     return f"{part}/{tag}" if part else tag
 
 
-def printable(text: str) -> str:
-    """Keeps a name from sending control codes to the terminal."""
-    return summaries.mask_urls(text if text.isprintable() else repr(text))
-
-
 def scalar_tags(run: summaries.Run) -> list[str]:
     return [tag for tag, kind in run.tags.items() if kind == "scalar"]
 
 
-def matching(what: str, patterns: Sequence[str], names: Iterable[str]) -> set[str]:
-    """Returns the names that equal or match a shell pattern; all of them if there is none."""
-    known, chosen = set(names), set()
+def matching_tags(patterns: Sequence[str], keys: Iterable[CurveKey]) -> list[CurveKey]:
+    """Returns the curves whose tag matches with or without its folder, as in `eval/loss`."""
+    return matching("tag", patterns, {(part, tag): [tag, label(part, tag)] for part, tag in keys})
+
+
+def matching(what: str, patterns: Sequence[str], names: Mapping[Key, Iterable[str]]) -> list[Key]:
+    """Returns the keys of which some name matches a shell pattern; all keys if there is none."""
+    known, chosen = {name for each in names.values() for name in each}, set()
     for pattern in patterns:
         matches = {name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)}
         if not matches:
             listed = textwrap.shorten(", ".join(sorted(known)), 400, placeholder=" ...") or "none"
-            raise ValueError(f"No {what} matches {pattern!r}; there are {printable(listed)}.")
+            raise ValueError(f"No {what} matches {pattern!r}; there are {listed}.")
         chosen |= matches
-    return chosen if patterns else known
+    return [key for key in names if not patterns or chosen.intersection(names[key])]
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -27,21 +27,13 @@ _FORMATS |= dict.fromkeys(["", "csv", "txt", "dat", "log", "out", "tmp"], "csv")
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(experiments.Selection):
     """Writes every scalar point, in the columns run, tag, step, wall_time and value."""
 
-    root: experiments.Root
-    """A folder or URL with runs at any depth."""
     format: Literal["csv", "jsonl", "parquet"] | None = None
     """By default what the output's name ends in; csv for standard output."""
     output: str | None = None
     """A file or URL to write, in place of standard output."""
-    run: experiments.Patterns = ()
-    """Only these runs and the folders inside them; shell patterns work."""
-    tag: experiments.Patterns = ()
-    """Only these tags, such as 'loss' or 'eval/*'."""
-    raw: bool = False
-    """Keep the points that restarts abandoned."""
 
 
 def main(args: list[str]) -> None:
@@ -76,23 +68,16 @@ def _format_of(output: str) -> str:
 
 
 def _curves(flags: Flags) -> list[Curve]:
-    runs = experiments.read(flags.root, flags.raw)
-    within = {name: set(itertools.accumulate(name.split("/"), "{}/{}".format)) for name in runs}
-    names = experiments.matching("run", flags.run, itertools.chain(*within.values()))
-    keys = [
-        (name, t)
-        for name in runs
-        if within[name] & names
-        for t in experiments.scalar_tags(runs[name])
-    ]
-    # `runs` and `plot` put a tag's folder before it, as in eval/accuracy.
-    aliases = {(name, t): {t, experiments.label(_folder(name), t)} for name, t in keys}
-    tags = experiments.matching("tag", flags.tag, itertools.chain(*aliases.values()))
-    return [(name, tag, runs[name].scalars(tag)) for name, tag in keys if aliases[name, tag] & tags]
-
-
-def _folder(run: str) -> str:
-    return "" if run == "." else run.rpartition("/")[2]
+    runs = experiments.read(flags)
+    # --run a also takes a/train and a/eval.
+    within = {name: list(itertools.accumulate(name.split("/"), "{}/{}".format)) for name in runs}
+    keys = {
+        (name, tag): ("" if name == "." else name.rpartition("/")[2], tag)
+        for name in experiments.matching("run", flags.run, within)
+        for tag in experiments.scalar_tags(runs[name])
+    }
+    wanted = set(experiments.matching_tags(flags.tag, keys.values()))
+    return [(name, tag, runs[name].scalars(tag)) for name, tag in keys if keys[name, tag] in wanted]
 
 
 def _points(series: summaries.Series[np.ndarray]) -> Iterator[Iterable[tuple[int, float, float]]]:

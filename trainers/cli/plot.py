@@ -22,25 +22,17 @@ _PLACES = ("logdir", "log_dir", "name", "run_name")  # differ between runs whate
 
 
 @dataclass(frozen=True)
-class Flags:
-    """Draws scalar curves into a PNG, one panel a tag."""
+class Flags(experiments.Selection):
+    """Draws scalar curves into a PNG, one panel a tag. Without --tag, all but time/*."""
 
-    root: experiments.Root
-    """A folder or URL with runs at any depth."""
     output: str = "plot.png"
     """The file or URL to write."""
-    run: experiments.Patterns = ()
-    """Only these runs; shell patterns work."""
-    tag: experiments.Patterns = ()
-    """Only these tags, such as 'loss' or 'eval/*'. By default all but time/*."""
     smoothing: float = 0.0
     """The weight of the past in a moving average, from 0 to below 1, as in TensorBoard."""
     seeds: bool = False
     """Draw the mean and standard deviation of runs that differ only in their seed."""
     log_y: bool = False
     """Use logarithmic value axes."""
-    raw: bool = False
-    """Keep the points that restarts abandoned."""
 
 
 def main(args: list[str]) -> None:
@@ -61,7 +53,7 @@ def draw(flags: Flags) -> Any:
 
     if not 0 <= flags.smoothing < 1:
         raise ValueError(f"--smoothing is {flags.smoothing}; use 0 or more, and less than 1.")
-    runs = experiments.select(flags.root, flags.run, flags.tag, flags.raw)
+    runs = experiments.select(flags)
     groups = _group_seeds(runs) if flags.seeds else [(run.name, [run]) for run in runs]
     parts = sorted(
         {part for run in runs for part, _ in run.curves}, key=lambda p: (p != "train", p)

@@ -16,30 +16,24 @@ from rich.text import Text
 
 from checkpointing.internal import mode_by_name, recorded_ranking
 from trainers.cli import experiments
+from trainers.cli.experiments import CurveKey, Experiment, label, matching_tags
 from trainers.cli.flags import parse
+from trainers.cli.terminal import one_line
 from trainers.run.folder import RunFolder
 
 _GAP = 2  # between two columns
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(experiments.Selection):
     """Tabulates runs: the hyperparameters that differ, and each metric's last and best value."""
 
-    root: experiments.Root
-    """A folder or URL with runs at any depth."""
-    run: experiments.Patterns = ()
-    """Only these runs; shell patterns work."""
-    tag: experiments.Patterns = ()
-    """Only these metrics, such as 'loss' or 'eval/*'. By default all but time/*."""
     maximize: experiments.Patterns = ()
     """Metrics whose best value is the highest, where neither checkpoints nor names say so."""
     minimize: experiments.Patterns = ()
     """Metrics whose best value is the lowest, likewise."""
     sort: str | None = None
     """Put the runs with the best value of this metric first."""
-    raw: bool = False
-    """Keep the points that restarts abandoned."""
 
 
 class _Column(NamedTuple):
@@ -54,42 +48,23 @@ class _Column(NamedTuple):
 
 def main(args: list[str]) -> None:
     flags = parse(Flags, args, "runs")
-    runs = experiments.select(flags.root, flags.run, flags.tag, flags.raw)
-    curves = [
-        {experiments.label(*key): series for key, series in run.curves.items()} for run in runs
-    ]
-    metrics = sorted({metric for each in curves for metric in each})
-    modes = _modes(flags, runs, metrics)
-    highest = {metric for metric in metrics if modes[metric] == "max"}
-    bests = [{m: _best(s.values, m in highest) for m, s in each.items()} for each in curves]
-
-    order = list(range(len(runs)))
+    runs = experiments.select(flags)
+    modes = _modes(flags, runs)
     if flags.sort:
-        metric, *others = sorted(_named((flags.sort,), metrics))
-        if others:
-            raise ValueError(f"--sort needs one metric; choose from {[metric, *others]}.")
-        if modes[metric] is None:
-            raise ValueError(
-                f"--sort cannot tell whether a lower or a higher {metric!r} is better. "
-                "Name it in --minimize or --maximize."
-            )
-        scores = np.array([best.get(metric, math.nan) for best in bests])
-        order = np.argsort(-scores if metric in highest else scores, kind="stable").tolist()
+        runs = _sorted(runs, flags.sort, modes)
 
-    def column(title: str, subtitle: str, values: Sequence[Any]) -> _Column:
-        return _Column(_cell(title), _cell(subtitle), [_cell(values[i]) for i in order])
-
-    steps = [max((int(s.steps.max()) for s in each.values()), default="") for each in curves]
-    groups = [[column("", "step", steps)]]
+    steps = [max((int(s.steps.max()) for s in run.curves.values()), default="") for run in runs]
+    groups = [[_column("", "step", steps)]]
     if any(parents := [_parent(run, flags.root) for run in runs]):
-        groups.append([column("", "parent", parents)])
+        groups.append([_column("", "parent", parents)])
     for name in experiments.differing([run.hparams for run in runs]):
-        groups.append([column("", name, [run.hparams.get(name, "") for run in runs])])
-    for metric in metrics:
-        lasts = [each[metric].values[-1] if metric in each else "" for each in curves]
-        best = "max" if metric in highest else "min", [each.get(metric, "") for each in bests]
-        groups.append([column(metric, "last", lasts), column(metric, *best)])
-    names = column("", "run", [run.name for run in runs])
+        groups.append([_column("", name, [run.hparams.get(name, "") for run in runs])])
+    for key in modes:
+        title, mode = label(*key), modes[key] or "min"
+        lasts = [run.curves[key].values[-1] if key in run.curves else "" for run in runs]
+        bests = [_best(run, key, mode) if key in run.curves else "" for run in runs]
+        groups.append([_column(title, "last", lasts), _column(title, mode, bests)])
+    names = _column("", "run", [run.name for run in runs])
 
     if sys.stdout.isatty():
         console = Console()
@@ -100,19 +75,40 @@ def main(args: list[str]) -> None:
         Console(width=1_000_000).print(_table([names, *itertools.chain(*groups)]))
 
 
-def _modes(
-    flags: Flags, runs: list[experiments.Experiment], metrics: list[str]
-) -> dict[str, str | None]:
+def _modes(flags: Flags, runs: list[Experiment]) -> dict[CurveKey, str | None]:
     """Returns each metric's direction: by the flags, the runs' checkpoints, or else its name."""
-    recorded: dict[str, set[str]] = {metric: set() for metric in metrics}
+    keys = sorted({key for run in runs for key in run.curves}, key=lambda key: label(*key))
+    recorded: dict[CurveKey, set[str]] = {key: set() for key in keys}
     for run in runs:
         if ranking := recorded_ranking(f"{run.location}/checkpoints"):
             for part, tag in run.curves:
-                if ranking["metric"] in (tag, f"val_{tag}", experiments.label(part, tag)):
-                    recorded[experiments.label(part, tag)].add(ranking["mode"])
-    modes = {m: seen.pop() if len(seen) == 1 else mode_by_name(m) for m, seen in recorded.items()}
-    modes |= dict.fromkeys(_named(flags.maximize, metrics), "max")
-    return modes | dict.fromkeys(_named(flags.minimize, metrics), "min")
+                if ranking["metric"] in (tag, f"val_{tag}", label(part, tag)):
+                    recorded[part, tag].add(ranking["mode"])
+    modes = {
+        key: seen.pop() if len(seen) == 1 else mode_by_name(label(*key))
+        for key, seen in recorded.items()
+    }
+    for mode, patterns in ("max", flags.maximize), ("min", flags.minimize):
+        if patterns:
+            modes |= dict.fromkeys(matching_tags(patterns, keys), mode)
+    return modes
+
+
+def _sorted(
+    runs: list[Experiment], pattern: str, modes: dict[CurveKey, str | None]
+) -> list[Experiment]:
+    """Puts the runs with the best value of a metric first, and those without one last."""
+    key, *others = matching_tags([pattern], modes)
+    if others:
+        names = ", ".join(label(*each) for each in (key, *others))
+        raise ValueError(f"--sort needs one metric; choose from {names}.")
+    if (mode := modes[key]) is None:
+        raise ValueError(
+            f"--sort cannot tell whether a lower or a higher {label(*key)!r} is better. "
+            "Name it in --minimize or --maximize."
+        )
+    scores = np.array([_best(run, key, mode) if key in run.curves else math.nan for run in runs])
+    return [runs[i] for i in np.argsort(-scores if mode == "max" else scores, kind="stable")]
 
 
 def _fitted(names: _Column, groups: list[list[_Column]], width: int) -> Iterator[Table]:
@@ -145,7 +141,7 @@ def _table(columns: list[_Column], skip_empty: bool = False) -> Table:
     return table
 
 
-def _parent(run: experiments.Experiment, root: str) -> str:
+def _parent(run: Experiment, root: str) -> str:
     """Returns a fork's parent and step, as in `base@1200`."""
     if not (origin := RunFolder(run.location).origin()):
         return ""
@@ -153,18 +149,11 @@ def _parent(run: experiments.Experiment, root: str) -> str:
     return f"{name}@{origin.step}{'' if origin.complete else ' (unfinished)'}"
 
 
-def _named(patterns: tuple[str, ...], metrics: list[str]) -> set[str]:
-    """Returns the metrics that match with or without their folder, as `--tag` has it."""
-    if not patterns:
-        return set()
-    bare = {metric: metric.split("/", 1)[-1] for metric in metrics}
-    names = experiments.matching("metric", patterns, [*bare, *bare.values()])
-    return {metric for metric in metrics if {metric, bare[metric]} & names}
+def _best(run: Experiment, key: CurveKey, mode: str) -> float:
+    pick = np.fmax if mode == "max" else np.fmin  # These pass over NaN.
+    return float(pick.reduce(run.curves[key].values))
 
 
-def _best(values: np.ndarray, highest: bool) -> float:
-    return float((np.fmax if highest else np.fmin).reduce(values))  # these pass over NaN
-
-
-def _cell(value: Any) -> str:
-    return experiments.printable(f"{value:.5g}" if isinstance(value, float) else str(value))
+def _column(title: str, subtitle: str, values: Sequence[Any]) -> _Column:
+    cells = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in values]
+    return _Column(one_line(title), one_line(subtitle), list(map(one_line, cells)))

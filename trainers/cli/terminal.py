@@ -7,7 +7,7 @@ sequences in them.
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 from summaries import mask_urls
@@ -19,6 +19,19 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 def harmless(text: str) -> str:
     """Returns `text` with its control characters spelled out and its URLs' passwords masked."""
     return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], mask_urls(text))
+
+
+def one_line(name: str) -> str:
+    """Like `harmless`, and also spells out tabs and newlines, which could fake a row."""
+    return harmless(name).replace("\t", r"\t").replace("\n", r"\n")
+
+
+def print_table(rows: Iterable[Sequence[str]]) -> None:
+    """Prints plain columns, so that no cell is wrapped or cut and `grep` finds them all."""
+    cells = [list(map(one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 class _Filter:

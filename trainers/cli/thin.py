@@ -8,6 +8,7 @@ import tyro
 import summaries
 from trainers.cli import experiments
 from trainers.cli.flags import parse
+from trainers.cli.terminal import one_line
 
 
 @dataclass(frozen=True)
@@ -30,4 +31,4 @@ def main(args: list[str]) -> None:
     if not counts:
         raise experiments.no_events(flags.root)
     for name, (total, kept) in counts.items():
-        print(f"{experiments.printable(name)}: kept {kept:,} of {total:,} points")
+        print(f"{one_line(name)}: kept {kept:,} of {total:,} points")

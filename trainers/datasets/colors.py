@@ -82,15 +82,15 @@ def _read(path: Path) -> list[_Color]:
 
 def _columns(path: Path, header: list[str] | None, first: delimited.Row) -> list[int]:
     """Returns the column of the name, then of red, green and blue, or else of the hex code."""
-    found = {
+    places = {
         role: index
         for role, pattern in _HEADINGS.items()
         for index, heading in enumerate(header or [])
         if re.fullmatch(pattern, heading, re.IGNORECASE)
     }
     for roles in (["name", "red", "green", "blue"], ["name", "hex"]):
-        if all(role in found for role in roles):
-            return [found[role] for role in roles]
+        if all(role in places for role in roles):
+            return [places[role] for role in roles]
     if len(first.cells) == 2 and first.cells[0].startswith("#"):
         return [1, 0]
     if len(first.cells) == 2 or (len(first.cells) > 2 and first.cells[1].startswith("#")):

@@ -77,8 +77,8 @@ def read(path: Path, is_value: IsValue, header: bool | None = None) -> Sheet:
     width = max(width, len(names or ()))
     for row in rows:
         if not len(row.filled) <= width <= len(row.cells):
-            found = f"found {len(row.filled)} in {files.quote(row.text)}"
-            cause = f"expected {width} values and {found}; mend the line, or remove it."
+            counted = f"found {len(row.filled)} in {files.quote(row.text)}"
+            cause = f"expected {width} values and {counted}; mend the line, or remove it."
             raise files.fault(path, cause, row.line)
     if claim and int(claim.cells[0]) != len(rows):
         cause = f"the header claims {int(claim.cells[0]):,} rows and the file has {len(rows):,}"

@@ -105,19 +105,19 @@ def find(folder: Path, pattern: str, example: str, prefer: Sequence[str] = ()) -
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder}: there is no such folder; check the path.")
     for depth in ("*", "*/*", "*/*/*"):
-        found = [
+        matches = [
             path
             for path in sorted(folder.glob(depth))
             if re.search(f"(?:{pattern})$", _without(path, _COMPRESSED).name.lower())
             and not any(part.startswith(".") for part in path.relative_to(folder).parts)
             and path.is_file()
         ]
-        if len({_without(path, [*_COMPRESSED, *prefer]) for path in found}) > 1:
-            names = ", ".join(str(path.relative_to(folder)) for path in found)
+        if len({_without(path, [*_COMPRESSED, *prefer]) for path in matches}) > 1:
+            names = ", ".join(str(path.relative_to(folder)) for path in matches)
             raise fault(folder, f"several files could be {example} ({names}); keep one here.")
-        if found:
-            order = [suffix for suffix in prefer if any(suffix in p.suffixes for p in found)]
-            return next(path for path in found if not order or order[0] in path.suffixes)
+        if matches:
+            order = [suffix for suffix in prefer if any(suffix in p.suffixes for p in matches)]
+            return next(path for path in matches if not order or order[0] in path.suffixes)
     raise FileNotFoundError(f"{folder}: {example} is missing; add it, or name another folder.")
 
 

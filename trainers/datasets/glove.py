@@ -80,8 +80,8 @@ def _count_numbers(text: str) -> int:
 
 def _split(path: Path, number: int, text: str, width: int) -> tuple[str, str]:
     # Some words, such as ". . .", contain spaces.
-    if text.count(" ") != width and (found := _count_numbers(text)) != width:
-        cause = f"expected a word and {width} numbers, and found {found} in {files.quote(text)}"
+    if text.count(" ") != width and (count := _count_numbers(text)) != width:
+        cause = f"expected a word and {width} numbers, and found {count} in {files.quote(text)}"
         raise files.fault(path, f"{cause}; mend the line, or fetch the file again.", number)
     *word, numbers = text.split(" ", text.count(" ") - width + 1)
     return " ".join(word), numbers

@@ -1,5 +1,6 @@
-"""Single pictures in any format that Pillow reads, as input for a trained model."""
+"""Single pictures in any format that Pillow reads, as a trained model's input and output."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,11 @@ from PIL import Image, ImageOps
 from trainers.datasets import files
 
 
-def read(path: Path, size: tuple[int, int] | None = None) -> np.ndarray:
+def read(path: Path) -> np.ndarray:
     """Returns a picture upright and grey, as float32 [height, width] from 0 (black) to 1.
 
-    Args:
-        path: The file. Of an animation, the first frame is read.
-        size: The (height, width) to stretch the picture to, or None to keep its own.
+    Of an animation, the first frame is read.
     """
-    path = Path(path)
     with files.open_bytes(path) as stream:
         try:
             with Image.open(stream) as image:
@@ -27,7 +25,15 @@ def read(path: Path, size: tuple[int, int] | None = None) -> np.ndarray:
             raise files.fault(path, cause) from None
     if not 0 <= grey.min() <= grey.max() <= 1:
         raise files.fault(path, "its pixels fit neither 16 bits nor 0 to 1; save it as PNG.")
-    return grey if size is None else resize(grey, size)
+    return grey
+
+
+def write(path: Path, grey: np.ndarray, made_from: Sequence[Path]) -> None:
+    """Saves a grey picture, from 0 to 1, unless that would replace one that it was made from."""
+    if path.exists() and any(map(path.samefile, made_from)):
+        raise ValueError(f"{path} is a picture that was given as input; give another --out.")
+    Image.fromarray(np.rint(255 * grey).astype(np.uint8)).save(path)
+    print(f"Wrote {path}.")
 
 
 def resize(grey: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainers.datasets import delimited, files, trees
-from trainers.datasets.trees import REDUCE, SHIFT, Sentence
-
-__all__ = ["LABELS", "REDUCE", "SHIFT", "Pair", "Pairs", "Sentence", "load", "parse"]
+from trainers.datasets.trees import Sentence
 
 LABELS = ("entailment", "neutral", "contradiction")
 _FIELDS = ("gold_label", "sentence1_binary_parse", "sentence2_binary_parse")

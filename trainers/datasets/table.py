@@ -92,8 +92,8 @@ class Cells:
             cause = f"but other cells have {mark!r} as their decimal mark; use one mark"
         else:
             cause = "which is not a number; put one there, remove the row, or --drop the column"
-        found = files.quote(cell) if cell else "an empty cell"
-        cause = f"column {self.columns[column]!r} has {found}, {cause}."
+        content = files.quote(cell) if cell else "an empty cell"
+        cause = f"column {self.columns[column]!r} has {content}, {cause}."
         raise files.fault(self._path, cause, row.line)
 
     def _decimal_mark(self, columns: Sequence[int]) -> str:
@@ -141,13 +141,13 @@ def is_number(cell: str) -> bool:
 
 def _position(key: str | int, columns: Sequence[str], has_header: bool, source: str) -> int:
     if isinstance(key, str):
-        found = [i for i, name in enumerate(columns) if name == key] or [
+        named = [i for i, name in enumerate(columns) if name == key] or [
             i for i, name in enumerate(columns) if _fold(name) == _fold(key)
         ]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise ValueError(f"Columns {found} of {source} are all named {key!r}; give an index.")
+        if len(named) == 1:
+            return named[0]
+        if named:
+            raise ValueError(f"Columns {named} of {source} are all named {key!r}; give an index.")
     count = len(columns)
     if re.fullmatch(r"-?\d+", str(key)) and -count <= int(key) < count:
         return int(key) % count

@@ -1,6 +1,7 @@
 """The mapping between words and their ids."""
 
 import collections
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -46,6 +47,7 @@ class Vocabulary:
         """Returns the id of each word, as int32."""
         return np.fromiter((self[word] for word in words), np.int32)
 
-    def decode(self, ids: Iterable[int]) -> list[str]:
-        """Returns the word of each id."""
-        return [self.words[index] for index in ids]
+    def announce_unseen(self, words: Iterable[str]) -> None:
+        """Tells the user which of these words have no id of their own."""
+        if unseen := [word for word in words if word not in self]:
+            print(f"Never seen, so read as {UNKNOWN}: {' '.join(unseen)}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from checkpointing import Checkpoint, CheckpointError, CheckpointManager
 from checkpointing.internal import despite_pruning
 from trainers.run.folder import RunFolder
 from trainers.run.record import KEY, Record
+from trainers.run.settings import unequal
 
 Location = str | os.PathLike[str]
 
@@ -44,13 +44,6 @@ class Difference:
     checkpoint: int | None
     variables: dict[str, str]
 
-    def describe_curves(self) -> list[str]:
-        """A phrase for each tag that differs at `parting`, or has points in only one run."""
-        return [
-            *(f"the tag {tag} differs from step {self.parting} on" for tag in self.curves),
-            *(f"the tag {tag} differs: {how}" for tag, how in self.unpaired.items()),
-        ]
-
     def __bool__(self) -> bool:
         return any((self.settings, self.versions, self.curves, self.unpaired, self.variables))
 
@@ -68,8 +61,8 @@ def diff(
     partings, unpaired = {}, {}
     for tag in sorted({*ours.tags, *theirs.tags}):
         a, b = ours.points(tag), theirs.points(tag)
-        unequal = (key for key in a.keys() & b.keys() if _bits(a[key]) != _bits(b[key]))
-        if key := min(unequal, default=None):
+        changed = (key for key in a.keys() & b.keys() if _bits(a[key]) != _bits(b[key]))
+        if key := min(changed, default=None):
             partings[tag] = key[0], _against(a[key], b[key])
         if a.keys() != b.keys():
             unpaired[tag] = _unpaired(*({step for step, _ in side} for side in (a, b)))
@@ -77,13 +70,11 @@ def diff(
     curves = {tag: how for tag, (step, how) in partings.items() if step == parting}
 
     step, variables = _variables(ours, theirs, step or parting)
-    records = ours.record(), theirs.record()
-    if not all(records):  # Then the hparams are all that both can have.
-        records = {"settings": ours.hparams}, {"settings": theirs.hparams}
-    settings, versions = (
-        _unequal(*(dict(_flatten(record.get(part, {}))) for record in records))
-        for part in ("settings", "environment")
-    )
+    if (first_record := ours.record()) and (second_record := theirs.record()):
+        settings = _phrases(first_record.settings, second_record.settings)
+        versions = _phrases(first_record.environment, second_record.environment)
+    else:  # The hparams are all that both can have.
+        settings, versions = _phrases(ours.hparams, theirs.hparams), {}
     return Difference(settings, versions, parting, curves, unpaired, step, variables)
 
 
@@ -127,21 +118,19 @@ class _Side:
         values = series.values.tolist() if kind == "scalar" else series.values
         if kind == "graph":  # Its bytes hold names that TensorFlow numbers within the process.
             values = [None] * len(values)
-        counts: collections.defaultdict[int, Iterator[int]] = collections.defaultdict(
-            itertools.count
-        )
+        counts: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
         pairs = zip(series.steps.tolist(), values, strict=True)
         return {(step, next(counts[step])): value for step, value in pairs}
 
     def open(self, step: int | None = None) -> Checkpoint:
         return Checkpoint.open(self._checkpoints, step)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record | None:
         """That of the newest checkpoint, if a Trainer has saved one."""
         try:
-            return despite_pruning(lambda: vars(Record.read(self.open())))()
+            return despite_pruning(lambda: Record.read(self.open()))()
         except CheckpointError:
-            return {}
+            return None
 
 
 def _bits(value: Any) -> Any:
@@ -153,6 +142,10 @@ def _bits(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist() if value.dtype.hasobject else (value.shape, value.tobytes())
     return value
+
+
+def _phrases(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, str]:
+    return {name: f"{ours} against {theirs}" for name, ours, theirs in unequal(a, b)}
 
 
 def _against(a: Any, b: Any) -> str:
@@ -168,16 +161,3 @@ def _unpaired(a: set[int], b: set[int]) -> str:
         return "has more points at some steps in one"
     step = min(a ^ b)
     return f"step {step} is only in the {'first' if step in a else 'second'}"
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, json.dumps(value, ensure_ascii=False)
-
-
-def _unequal(a: dict[str, str], b: dict[str, str]) -> dict[str, str]:
-    pairs = {name: (a.get(name, "absent"), b.get(name, "absent")) for name in a | b}
-    return {name: f"{x} against {y}" for name, (x, y) in pairs.items() if x != y}

@@ -5,8 +5,9 @@ A model's module has:
     TARGET: The default argument of `Trainer.train`.
     build(config, /, **options): Returns its `Trainer`, which gets the options. A model with a
         held-out split also takes `test=True`, to evaluate on that instead.
-    forward(state, batch): The forward pass alone, for `stepkeeper benchmark`.
     predict(run, inputs, /, *, ...): Prints what a `Trained` run makes of the inputs.
+    forward(state, batch): Optional. The forward pass alone, for `stepkeeper benchmark`. By default
+        the state's "model" is called with all parts of the batch but the last.
     check(trainer, report): Optional. Raises if a run is not good enough after `TARGET` steps.
     DOWNLOADS: Optional. For each `Config` field that `--download` fills, the data set's name.
     DISTRIBUTED: Optional. True if it can run under a `tf.distribute` strategy.

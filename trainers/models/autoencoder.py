@@ -10,10 +10,9 @@ from typing import Any, Literal
 import keras
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 
 from trainers import Arrays, Evaluator, Report, Trainer
-from trainers.datasets import drawings, idx
+from trainers.datasets import drawings, idx, pictures
 from trainers.models.common import Metadata, announce, grid, require_positive
 from trainers.models.curvature import KFAC, LBFGS, Tensors, line_search
 from trainers.models.trained import Trained
@@ -141,12 +140,9 @@ def predict(
     """
     size = tuple(run.metadata["size"])
     given = run.read_images(images).reshape(len(images), -1) / np.float32(255)
-    if out.exists() and any(map(out.samefile, images)):
-        raise ValueError(f"{out} is one of the pictures to encode; give another --out.")
-    run.restore(weights=(weights := make_weights(run.config, math.prod(size))))
+    weights = run.restore("weights", make_weights(run.config, math.prod(size)))
     codes = reconstruct(weights[: len(run.config.widths)], given).numpy()
     for path, code in zip(images, codes, strict=True):
         print(path, *(f"{value:.3f}" for value in code), sep="\t")
     both = np.concatenate([given, reconstruct(weights, given)]).reshape(-1, *size)
-    Image.fromarray(np.rint(255 * grid(both, len(images))).astype(np.uint8)).save(out)
-    print(f"Wrote {out}.")
+    pictures.write(out, grid(both, len(images)), made_from=images)

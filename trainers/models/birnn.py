@@ -1,7 +1,6 @@
 """A bidirectional LSTM or GRU that classifies sequences of varying length: images, line by line."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,8 +10,7 @@ import tensorflow as tf
 
 from trainers import Arrays, Evaluator, Report, Trainer
 from trainers.datasets import drawings, idx
-from trainers.models.common import Metadata, announce, require_positive, use_cudnn
-from trainers.models.mnist import score
+from trainers.models.common import Metadata, announce, require_positive, score, use_cudnn
 from trainers.models.trained import Trained
 
 TARGET = {"epochs": 5}
@@ -129,10 +127,6 @@ def build(config: Config, /, **options: Any) -> Trainer:
     return Trainer(train_step, Arrays(train, config.batch_size), state, **defaults | options)
 
 
-def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:
-    return state["model"](*batch[:2])
-
-
 def predict(run: Trained, images: tuple[Path, ...], /, *, embed: bool = False) -> None:
     """Classifies pictures.
 
@@ -141,7 +135,7 @@ def predict(run: Trained, images: tuple[Path, ...], /, *, embed: bool = False) -
         embed: Print each picture's embedding instead.
     """
     pixels, classes = run.read_images(images), run.metadata["classes"]
-    run.restore(model=(model := Classifier(run.config, run.metadata["width"], len(classes))))
+    model = run.restore("model", Classifier(run.config, run.metadata["width"], len(classes)))
     embeddings = model.embed(*as_sequences(pixels, run.config.lines)).numpy()
     probabilities = tf.nn.softmax(model.head(embeddings)).numpy()
     for path, embedding, chances in zip(images, embeddings, probabilities, strict=True):

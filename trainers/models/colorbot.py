@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,10 +106,6 @@ def build(config: Config, /, **options: Any) -> Trainer:
     )
 
 
-def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:
-    return state["model"](batch[0])
-
-
 def predict(run: Trained, names: tuple[str, ...] = (), /) -> None:
     """Prints the colour of each name, with a swatch if the output is a terminal.
 
@@ -118,7 +114,7 @@ def predict(run: Trained, names: tuple[str, ...] = (), /) -> None:
     """
     if not all(map(colors.normalize, names)):
         raise ValueError("One of the names is empty; give each at least one letter.")
-    run.restore(model=(model := network(run.config)))
+    model = run.restore("model", network(run.config))
     console = rich.console.Console()
     for name in map(colors.normalize, names or ask()):
         rgb = np.rint(255 * model(spell([name]).to_tensor())[0]).astype(np.uint8)

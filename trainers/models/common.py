@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
+import tensorflow as tf
 
 from trainers import devices
 
@@ -15,8 +16,8 @@ DataFormat = Literal["channels_last", "channels_first"]
 class Metadata(dict[str, Any]):
     """What `predict` must know of the data, such as a vocabulary. It goes in the state as "facts".
 
-    Its values are JSON values and NumPy arrays. Weights mean something only together with them, so
-    a run cannot go on with data that gives other values.
+    Its values are numbers, strings, lists and NumPy arrays. Weights mean something only together
+    with them, so a run cannot go on with data that gives other values.
     """
 
     def state_dict(self) -> dict[str, Any]:
@@ -37,8 +38,6 @@ def _same(ours: Any, theirs: Any) -> bool:
         return np.allclose(ours, theirs, rtol=1e-6, atol=1e-12, equal_nan=True)
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
         return len(ours) == len(theirs) and all(map(_same, ours, theirs))
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours.keys() == theirs.keys() and all(_same(ours[k], theirs[k]) for k in ours)
     return np.array_equal(ours, theirs)
 
 
@@ -48,9 +47,10 @@ def announce(source: str) -> None:
 
 
 def require_positive(config: Any, *names: str) -> None:
-    """Refuses sizes and rates of a `Config` that are not above 0."""
+    """Refuses sizes and rates of a `Config` that are not above 0. None stands for a default."""
     for name in names:
-        if not (np.size(value := getattr(config, name)) and np.min(value) > 0):
+        value = getattr(config, name)
+        if value is not None and not (np.size(value) and np.min(value) > 0):
             wanted = "numbers" if np.ndim(value) else "a number"
             raise ValueError(f"--{name.replace('_', '-')} is {value}; give {wanted} above 0.")
 
@@ -66,6 +66,14 @@ def require_layout(data_format: DataFormat) -> None:
     """Refuses a layout for which the device lacks some convolutions."""
     if data_format == "channels_first" and not devices.gpu_count():
         raise ValueError("channels_first needs a GPU; leave --data-format out.")
+
+
+def score(labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+    """A classifier's mean cross-entropy and accuracy."""
+    labels = tf.cast(labels, tf.int64)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+    correct = tf.cast(tf.argmax(logits, axis=1) == labels, tf.float32)
+    return {"loss": tf.reduce_mean(losses), "accuracy": tf.reduce_mean(correct)}
 
 
 def use_cudnn(options: Mapping[str, Any]) -> bool | str:

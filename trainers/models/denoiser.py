@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 
 from trainers import Arrays, Evaluator, Report, Trainer
 from trainers.datasets import idx, pictures
@@ -161,12 +160,9 @@ def predict(
     if not noise >= 0:
         raise ValueError(f"--noise is {noise}; give a deviation, 0 or more.")
     given = pictures.read(image)[None]
-    if out.exists() and out.samefile(image):
-        raise ValueError(f"{out} is the picture to denoise; give another --out.")
-    run.restore(model=(model := network(run.config)))
+    model = run.restore("model", network(run.config))
     noisy = add_noise(given, noise)
     denoised = np.clip(denoise(model, noisy), 0, 1)
-    Image.fromarray(np.rint(255 * denoised[0]).astype(np.uint8)).save(out)
     if noise:
         print(f"input_psnr\t{psnr(noisy, given):.2f}\npsnr\t{psnr(denoised, given):.2f}")
-    print(f"Wrote {out}.")
+    pictures.write(out, denoised[0], made_from=[image])

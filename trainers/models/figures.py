@@ -25,9 +25,9 @@ def plot(writer: SummaryWriter, name: str, draw: Callable[[Any], None]) -> None:
 
 @functools.cache
 def _can_plot() -> bool:
-    if not (found := importlib.util.find_spec("matplotlib") is not None):
+    if not (is_installed := importlib.util.find_spec("matplotlib") is not None):
         print("Plots are left out; `pip install matplotlib` adds them.", file=sys.stderr)
-    return found
+    return is_installed
 
 
 class Trail:

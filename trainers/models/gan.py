@@ -63,7 +63,8 @@ class Reshape(keras.layers.Reshape):
 def make_generator(config: Config, size: tuple[int, int]) -> keras.Model:
     """From noise [batch, latent] to images [batch, height, width], -1 to 1."""
     height, width = (math.ceil(side / 4) for side in size)
-    layout, axis = {"data_format": config.data_format}, -1 if "last" in config.data_format else 1
+    layout = {"data_format": config.data_format}
+    axis = -1 if "last" in config.data_format else 1
     double = {"kernel_size": 4, "strides": 2, "padding": "same", **layout}
     reshape = keras.layers.Reshape if axis == -1 else Reshape
     return keras.Sequential(
@@ -88,7 +89,8 @@ def make_generator(config: Config, size: tuple[int, int]) -> keras.Model:
 
 def make_discriminator(config: Config, size: tuple[int, int]) -> keras.Model:
     """From images to the logit [batch, 1] of their being real."""
-    layout, axis = {"data_format": config.data_format}, -1 if "last" in config.data_format else 1
+    layout = {"data_format": config.data_format}
+    axis = -1 if "last" in config.data_format else 1
     halve = {"kernel_size": 4, "strides": 2, "padding": "same", **layout}
     return keras.Sequential(
         [
@@ -211,7 +213,7 @@ def predict(
     if count < 1 or seed < 0:
         raise ValueError(f"--count is {count} and --seed {seed}; they start from 1 and from 0.")
     size = tuple(run.metadata["size"])
-    run.restore(generator=(generator := make_generator(run.config, size)))
+    generator = run.restore("generator", make_generator(run.config, size))
     noise = draw_noise(2 if walk else count, run.config.latent, seed)
     images = paint(generator, between(noise[0], noise[1], count) if walk else noise)
     if judge is not None:

@@ -160,7 +160,7 @@ def forward(state: Mapping[str, Any], batch: None) -> tf.Tensor:
 
 def predict(run: Trained, /) -> None:
     """Prints the learned hyperparameters, and the gradient by their logarithms in three ways."""
-    run.restore(task=(task := Task(run.config)))
+    task = run.restore("task", Task(run.config))
     logs, nudge = task.logs.read_value(), 1e-5
     ahead, behind = (
         np.array([task.loss(task.fit(logs + move)) for move in sign * nudge * np.eye(2)])

@@ -84,7 +84,7 @@ def forward(state: Mapping[str, Any], batch: None) -> tf.Tensor:
 
 def predict(run: Trained, /) -> None:
     """Prints the solution that was found, beside the exact one."""
-    run.restore(problem=(problem := Problem(run.config)))
+    problem = run.restore("problem", Problem(run.config))
     a, b = run.config.gains
     length = math.hypot(a, b)
     exact = {"x": a / length, "y": b / length, "multiplier": length / 2}

@@ -181,7 +181,7 @@ def predict(
         header: Whether their first row names the columns, if it could be data too.
     """
     names = run.metadata["features"]
-    run.restore(model=(model := network(len(names))))
+    model = run.restore("model", network(len(names)))
     weights, bias = coefficients(model, run.metadata)
     if not tables:
         for name, weight in zip([*names, "bias"], [*weights, bias], strict=True):

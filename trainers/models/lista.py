@@ -1,7 +1,6 @@
 """Recovers sparse signals from few measurements, by ISTA's iterations unrolled and trained."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -149,10 +148,6 @@ def build(config: Config, /, **options: Any) -> Trainer:
     return Trainer(train_step, new_signals, state, **defaults | options)
 
 
-def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:
-    return state["model"](batch[0])
-
-
 def predict(run: Trained, /, *, seed: int = 0) -> None:
     """Measures a new signal, and prints its larger entries as LISTA and ISTA recover them.
 
@@ -163,7 +158,7 @@ def predict(run: Trained, /, *, seed: int = 0) -> None:
         raise ValueError(f"--seed is {seed}; give a whole number, 0 or more.")
     config, matrix = run.config, run.metadata["matrix"]
     model, ista = (Lista(matrix, config.depth, run.metadata["penalty"]) for _ in range(2))
-    run.restore(model=model)
+    run.restore("model", model)
     measured, signal = draw(config, matrix, 1, seed)
     versions = np.concatenate([signal, model(measured), ista(measured)])
     print("entry\ttrue\tlista\tista")

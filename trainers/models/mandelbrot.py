@@ -100,6 +100,6 @@ def predict(run: Trained, /, *, out: Path = Path("mandelbrot.png")) -> None:
     Args:
         out: The picture file to write.
     """
-    run.restore(orbits=(orbits := Orbits(run.config)))
+    orbits = run.restore("orbits", Orbits(run.config))
     Image.fromarray(orbits.picture()).save(out)
     print(f"Wrote {out}: {np.mean(orbits.inside()):.2%} is inside after {run.step} iterations.")

@@ -1,7 +1,6 @@
 """A convolutional classifier for MNIST, Fashion-MNIST or any other images in IDX files."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from trainers.models.common import (
     require_fraction,
     require_layout,
     require_positive,
+    score,
 )
 from trainers.models.trained import Trained
 
@@ -85,13 +85,6 @@ def network(config: Config, size: tuple[int, int], classes: int, xla: bool = Fal
     )
 
 
-def score(labels: tf.Tensor, logits: tf.Tensor) -> dict[str, tf.Tensor]:
-    labels = tf.cast(labels, tf.int64)
-    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-    correct = tf.cast(tf.argmax(logits, axis=1) == labels, tf.float32)
-    return {"loss": tf.reduce_mean(losses), "accuracy": tf.reduce_mean(correct)}
-
-
 def build(config: Config, /, **options: Any) -> Trainer:
     require_layout(config.data_format)
     data = idx.load(config.data)
@@ -131,15 +124,10 @@ def build(config: Config, /, **options: Any) -> Trainer:
     return Trainer(train_step, train, state, **defaults | options)
 
 
-def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:
-    return state["model"](batch[0])
-
-
 def restore(run: Trained) -> keras.Model:
     """The run's network, with its trained weights."""
     model = network(run.config, tuple(run.metadata["size"]), len(run.metadata["classes"]))
-    run.restore(model=model)
-    return model
+    return run.restore("model", model)
 
 
 def predict(run: Trained, images: tuple[Path, ...], /) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +20,6 @@ from trainers.models.trained import Trained
 TARGET = {"epochs": 8}
 DOWNLOADS = {"data": "ptb"}
 
-Size = Literal["test", "small", "large"]
 SIZES = {"test": (20, 0.0), "small": (200, 0.2), "large": (650, 0.5)}  # Width and dropout.
 OPTIMIZERS = {"sgd": (keras.optimizers.SGD, 20.0), "adam": (keras.optimizers.Adam, 0.002)}
 PADDING = -1
@@ -32,7 +30,7 @@ WARM_UP_WORDS = 50
 class Config:
     data: Path | None = None
     """A folder of train, valid and test text. Without it, sentences are generated."""
-    size: Size = "small"
+    size: Literal["test", "small", "large"] = "small"
     """20 units, 200 with dropout 0.2, or 650 with dropout 0.5."""
     batch_size: int = 20
     window: int = 35
@@ -52,23 +50,17 @@ class Config:
     """In place of the one that --size gives."""
 
     def __post_init__(self) -> None:
-        given = [
-            n for n in ("learning_rate", "hidden", "embedding") if getattr(self, n) is not None
-        ]
-        require_positive(self, "batch_size", "window", "clip", "layers", *given)
+        require_positive(self, "batch_size", "window", "learning_rate", "clip")
+        require_positive(self, "hidden", "embedding", "layers")
         require_fraction(self, "dropout")
 
 
 class Network(keras.Layer):
-    """LSTMs between an embedding and its transpose: input and output share their weights.
+    """LSTMs between an embedding and its transpose: input and output share their weights."""
 
-    `changes` are other fields of `Config`, such as `hidden` and `layers`.
-    """
-
-    def __init__(self, size: Size, words: int, cudnn: bool | str = "auto", **changes: Any) -> None:
+    def __init__(self, config: Config, words: int, cudnn: bool | str = "auto") -> None:
         super().__init__()
-        config = Config(size=size, **changes)
-        width, dropout = SIZES[size]
+        width, dropout = SIZES[config.size]
         self.width = config.hidden or width
         dropout = dropout if config.dropout is None else config.dropout
         embedding = config.embedding or self.width
@@ -136,7 +128,7 @@ def windows(ids: np.ndarray, end: int, config: Config) -> tf.data.Dataset:
 def build(config: Config, /, *, test: bool = False, **options: Any) -> Trainer:
     data = corpus.load(config.data)
     announce(data.source)
-    model = Network(words=len(data.vocabulary), cudnn=use_cudnn(options), **vars(config))
+    model = Network(config, len(data.vocabulary), use_cudnn(options))
     # The LSTMs' state goes on from batch to batch, so it is saved like any other variable.
     carry = tf.Variable(model.blank(config.batch_size), trainable=False)
     kind, rate = OPTIMIZERS[config.optimizer]
@@ -246,10 +238,9 @@ def predict(
     if not (0 <= temperature < math.inf and seed >= 0):
         raise ValueError(f"--temperature is {temperature} and --seed is {seed}; give 0 or more.")
     vocabulary = Vocabulary(run.metadata["words"])
-    run.restore(model=(model := Network(words=len(vocabulary), **vars(run.config))))
+    model = run.restore("model", Network(run.config, len(vocabulary)))
     start = " ".join(text).split()
-    if unseen := [word for word in start if word not in vocabulary]:
-        print(f"Never seen, so read as <unk>: {' '.join(unseen)}", file=sys.stderr)
+    vocabulary.announce_unseen(start)
     sample, rng = sampler(model, vocabulary), np.random.default_rng(seed)
     for _ in range(count):
         print(*sample(start, length, temperature, rng))

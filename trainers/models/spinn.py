@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from checkpointing import Keep
 from trainers import Evaluator, Trainer
 from trainers.datasets import glove, snli
 from trainers.datasets.vocabulary import UNKNOWN, Vocabulary
-from trainers.models.common import Metadata, announce, require_fraction, require_positive
+from trainers.models.common import Metadata, announce, require_fraction, require_positive, score
 from trainers.models.shift_reduce import ShiftReduce
 from trainers.models.trained import Trained
 
@@ -166,31 +166,24 @@ def build(config: Config, /, *, test: bool = False, **options: Any) -> Trainer:
     )
     optimizer = keras.optimizers.RMSprop(rate)
 
-    def score(batch: tuple, training: bool = False) -> dict[str, tf.Tensor]:
+    def judge(batch: tuple, training: bool = False) -> dict[str, tf.Tensor]:
         ids, transitions, labels = batch
-        logits = model(ids, transitions, training=training)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        correct = tf.cast(tf.argmax(logits, axis=1) == labels, tf.float32)
-        return {"loss": tf.reduce_mean(losses), "accuracy": tf.reduce_mean(correct)}
+        return score(labels, model(ids, transitions, training=training))
 
     def train_step(batch: tuple) -> dict[str, tf.Tensor]:
         with tf.GradientTape() as tape:
-            results = score(batch, training=True)
+            results = judge(batch, training=True)
         weights = model.trainable_weights
         optimizer.apply(tape.gradient(results["loss"], weights), weights)
         return results
 
     held_out = batches(data.test if test else data.dev, vocabulary, 128)()
     defaults: dict[str, Any] = {
-        "evaluate": Evaluator(score, held_out, weight=lambda batch: tf.size(batch[2])),
-        "keep": Keep(best=1, metric="accuracy", mode="max"),
+        "evaluate": Evaluator(judge, held_out, weight=lambda batch: tf.size(batch[2])),
+        "keep": Keep(best=1, metric="accuracy"),
     }
     state = {"model": model, "optimizer": optimizer, "facts": metadata}
     return Trainer(train_step, train, state, **defaults | options)
-
-
-def forward(state: Mapping[str, Any], batch: tuple) -> tf.Tensor:
-    return state["model"](*batch[:2])
 
 
 def predict(run: Trained, sentences: tuple[str, ...] = (), /) -> None:
@@ -208,9 +201,8 @@ def predict(run: Trained, sentences: tuple[str, ...] = (), /) -> None:
         print("Premise: {}\nHypothesis: {}".format(*EXAMPLE), file=sys.stderr)
     pair = [snli.parse(sentence) for sentence in sentences or EXAMPLE]
     vocabulary = Vocabulary(run.metadata["words"])
-    if unseen := [token for s in pair for token in s.tokens if token not in vocabulary]:
-        print(f"Never seen, so read as <unk>: {' '.join(unseen)}", file=sys.stderr)
-    run.restore(model=(model := Network(run.config, len(vocabulary), run.metadata["width"])))
+    vocabulary.announce_unseen(token for sentence in pair for token in sentence.tokens)
+    model = run.restore("model", Network(run.config, len(vocabulary), run.metadata["width"]))
     logits = model(*(part.to_tensor() for part in encode(pair, vocabulary)))
     probabilities = tf.nn.softmax(logits)[0].numpy()
     for label in np.argsort(-probabilities):

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from trainers.datasets import drawings, idx, pictures
 from trainers.models import configs
 from trainers.models.common import Metadata
 from trainers.run.folder import RunFolder
+
+Part = TypeVar("Part")
 
 
 class Trained:
@@ -63,9 +65,10 @@ class Trained:
         """What the model stored about its data."""
         return Metadata(self.checkpoint.state_dict("facts"))
 
-    def restore(self, **state: Any) -> None:
-        """Loads parts of the checkpoint, under the names that they have in the Trainer's state."""
-        self.manager(state).restore(self.checkpoint, only=list(state))
+    def restore(self, name: str, part: Part) -> Part:
+        """Fills `part` with what has this name in the Trainer's state, and returns it."""
+        self.manager({name: part}).restore(self.checkpoint, only=[name])
+        return part
 
     def manager(self, state: Mapping[str, Any]) -> CheckpointManager:
         return CheckpointManager(self.folder.location, state, read_only=True)

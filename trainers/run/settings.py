@@ -41,14 +41,19 @@ def _simplify(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}. Use numbers, strings, lists and dicts.")
 
 
-def differences(
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """One phrase for each entry that is not the same."""
+    return (f"{name} was {old} and is now {new}" for name, old, new in unequal(saved, now))
+
+
+def unequal(
     saved: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
-) -> Iterator[str]:
-    """One phrase for each entry that is not the same. A secret may come, go and change."""
+) -> Iterator[tuple[str, str, str]]:
+    """Each unequal entry's name, and its two values as text. A secret may come, go and change."""
     for key in {**saved, **now}:
         if isinstance(saved.get(key), dict) and isinstance(now.get(key), dict):
-            yield from differences(saved[key], now[key], f"{prefix}{key}.")
+            yield from unequal(saved[key], now[key], f"{prefix}{key}.")
         elif MASK not in (saved.get(key), now.get(key)):
             old, new = (json.dumps(side[key]) if key in side else "absent" for side in (saved, now))
             if old != new:
-                yield f"{prefix}{key} was {old} and is now {new}"
+                yield f"{prefix}{key}", old, new

@@ -20,8 +20,8 @@ def test_words_unseen_in_training_become_unknown_and_are_counted(tmp_path, write
     write("a", "data/TEST.TXT")
     data = corpus.load(tmp_path)
     assert data.train.dtype == np.int32
-    assert data.vocabulary.decode(data.train) == ["a", "#", "b", "<eos>", "b", "<eos>"]
-    assert data.vocabulary.decode(data.valid) == ["b", "<unk>", "<eos>"]
+    assert [data.vocabulary.words[i] for i in data.train] == ["a", "#", "b", "<eos>", "b", "<eos>"]
+    assert [data.vocabulary.words[i] for i in data.valid] == ["b", "<unk>", "<eos>"]
     assert "1 tokens that the training text lacks" in data.source
 
 

@@ -33,7 +33,7 @@ def test_a_photograph_is_turned_upright_then_resized(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # To be turned a quarter clockwise.
     Image.fromarray(GREY.repeat(32, 0).repeat(32, 1)).save(tmp_path / "a.jpg", exif=exif)
-    grey = pictures.read(tmp_path / "a.jpg", size=(9, 6))
+    grey = pictures.resize(pictures.read(tmp_path / "a.jpg"), (9, 6))
     assert grey.shape == (9, 6)
     np.testing.assert_allclose(grey[1::3, 1::3], np.rot90(GREY, -1) / 255, atol=0.02)
 

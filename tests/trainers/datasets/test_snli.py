@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainers.datasets import snli
+from trainers.datasets import snli, trees
 
 FIELDS = ["gold_label", "sentence1_binary_parse", "sentence2_binary_parse", "sentence1"]
 ROWS = [["neutral", "( ( A dog ) runs )", "Go", '"A dog'], ["-", "( a b )", "( c d )", "a b"]]
@@ -17,7 +17,7 @@ def tree(sentence):
     """Runs the transitions, and returns the one tree that they must leave."""
     stack, tokens = [], list(sentence.tokens)
     for transition in sentence.transitions:
-        if transition == snli.SHIFT:
+        if transition == trees.SHIFT:
             stack.append(tokens.pop(0))
         else:
             stack[-2:] = [(stack[-2], stack[-1])]

@@ -41,8 +41,8 @@ def test_a_fork_has_its_curves_at_once_and_goes_on_to_the_parents_bits(trained, 
     shutil.rmtree(parent)
     make(child).train(steps=15)
     assert fork(parent, child, 10) == fork(parent, child) == 10
-    found = diff(trained, child)
-    assert (bool(found), found.checkpoint) == (False, 15)
+    difference = diff(trained, child)
+    assert (bool(difference), difference.checkpoint) == (False, 15)
 
 
 def test_the_step_is_the_newest_or_the_best_or_one_that_was_kept(parent, tmp_path):

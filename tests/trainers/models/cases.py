@@ -13,7 +13,7 @@ import numpy as np
 from checkpointing import Checkpoint
 from checkpointing.internal import Inventory, Snapshot
 from trainers import ResumeWarning, models
-from trainers.testing import curve_differences
+from trainers.folders.diff import diff
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +60,8 @@ def make(name, logdir, changes=(), **options):
 
 def layout_of(model):
     """What a checkpoint must match."""
-    found = Inventory({"model": model})
-    return list(found.variables), found.classes
+    inventory = Inventory({"model": model})
+    return list(inventory.variables), inventory.classes
 
 
 def values_of(trainer):
@@ -91,8 +91,6 @@ def assert_resumes_exactly(name, unbroken, logdir, changes=()):
     with warnings.catch_warnings(action="error", category=ResumeWarning):
         trainer.train(steps=steps)
 
-    differences = Checkpoint.open(logdir, steps).differences(Checkpoint.open(unbroken.logdir))
-    # The Trainer's record holds saved iterators, whose bytes depend on timing.
-    differences = [key for key in differences if not key.startswith("trainer/ledger")]
-    differences += curve_differences(unbroken.logdir, logdir)
-    assert not differences, differences
+    difference = diff(unbroken.logdir, logdir)
+    assert difference.checkpoint == steps
+    assert not difference, difference

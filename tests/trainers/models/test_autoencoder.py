@@ -38,7 +38,7 @@ def test_lbfgs_agrees_with_the_dense_bfgs_update_of_its_last_moves():
     method = curvature.LBFGS([points[0]], history=3)
 
     for count, (point, gradient) in enumerate(zip(points, gradients, strict=True), 1):
-        (found,) = method.directions([tf.constant(point)], [gradient])
+        (direction,) = method.directions([tf.constant(point)], [gradient])
 
         moves, changes = (np.diff(rows[:count], axis=0)[-3:] for rows in (points, gradients))
         inverse = np.eye(6)
@@ -47,7 +47,7 @@ def test_lbfgs_agrees_with_the_dense_bfgs_update_of_its_last_moves():
         for s, y in zip(moves, changes, strict=True):
             shear = np.eye(6) - np.outer(s, y) / (s @ y)
             inverse = shear @ inverse @ shear.T + np.outer(s, s) / (s @ y)
-        np.testing.assert_allclose(found, -inverse @ gradient, atol=1e-4)
+        np.testing.assert_allclose(direction, -inverse @ gradient, atol=1e-4)
 
 
 def test_lbfgs_points_downhill_after_a_concave_move():
@@ -66,11 +66,11 @@ def test_kfac_solves_with_the_fisher_matrix_where_that_is_a_kronecker_product():
     method = curvature.KFAC([gradient], damping=1e-12)
 
     method.observe([inputs], [errors])
-    (found,) = method.directions([gradient], [gradient])
+    (direction,) = method.directions([gradient], [gradient])
 
     each = np.einsum("ni,no->nio", inputs, errors).reshape(56, 6)
     expected = -np.linalg.solve(each.T @ each / 56, gradient.ravel())
-    np.testing.assert_allclose(np.ravel(found), expected, rtol=1e-3)
+    np.testing.assert_allclose(np.ravel(direction), expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("direction", "rate"), [(-1.0, 1), (-8.0, 1 / 8), (1.0, 0), (np.nan, 0)])

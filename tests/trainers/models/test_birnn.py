@@ -49,9 +49,9 @@ def test_embedding_is_the_last_state_of_each_direction_whatever_the_padding(cell
     model = birnn.Classifier(birnn.Config(cell=cell, layers=layers, merge=merge, hidden=3), 4, 2)
     padded, lengths = np.random.default_rng(0).integers(256, size=(2, 4, 4)), np.array([2, 4])
 
-    found = model.embed(padded, lengths)
+    embeddings = model.embed(padded, lengths)
 
-    for embedding, sequence, length in zip(found, padded, lengths, strict=True):
+    for embedding, sequence, length in zip(embeddings, padded, lengths, strict=True):
         values = sequence[:length].astype(np.float32) / 255
         for layer in model.stack:
             ahead = unroll(layer.forward_layer.cell, values)

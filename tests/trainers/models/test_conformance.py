@@ -65,8 +65,8 @@ def test_small_pale_pictures_off_centre_are_classified_as_the_originals(name, tr
     with contextlib.redirect_stdout(out := io.StringIO()):
         run.model.predict(run, tuple(paths))
 
-    found = [line.split("\t")[1] for line in out.getvalue().splitlines()]
-    assert np.mean(found == np.array(data.classes)[data.test_labels[:60]]) > 0.4
+    predicted = [line.split("\t")[1] for line in out.getvalue().splitlines()]
+    assert np.mean(predicted == np.array(data.classes)[data.test_labels[:60]]) > 0.4
 
 
 def test_metadata_refuses_other_class_names_and_takes_what_an_older_run_lacks():

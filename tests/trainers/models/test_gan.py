@@ -31,11 +31,11 @@ def test_losses_are_the_cross_entropies_of_keras():
     real, fake = np.random.default_rng(0).normal(scale=3, size=(2, 9, 1)).astype(np.float32)
     entropy, ones = keras.losses.BinaryCrossentropy(from_logits=True), np.ones((9, 1))
 
-    found = gan.losses(real, fake)
+    losses = gan.losses(real, fake)
 
-    assert float(found["generator_loss"]) == pytest.approx(float(entropy(ones, fake)))
+    assert float(losses["generator_loss"]) == pytest.approx(float(entropy(ones, fake)))
     expected = entropy(ones, real) + entropy(0 * ones, fake)
-    assert float(found["discriminator_loss"]) == pytest.approx(float(expected))
+    assert float(losses["discriminator_loss"]) == pytest.approx(float(expected))
 
 
 def test_a_walk_joins_its_ends_and_keeps_the_scale_of_the_noise():

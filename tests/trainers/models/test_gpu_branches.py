@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tests.trainers.models import cases
 from trainers import devices, models
+from trainers.benchmark.throughput import forward_pass
 from trainers.models import denoiser, gan
 
 
@@ -16,7 +17,7 @@ def test_recurrent_models_take_cudnn_except_under_xla(name, monkeypatch):
         batch = trainer._run.source.peek()
         with monkeypatch.context() as patch:
             patch.setattr(tf.config, "list_logical_devices", lambda kind=None: ["a GPU"])
-            forward = tf.function(lambda: models.load(name).forward(trainer.state, batch))
+            forward = tf.function(lambda: forward_pass(models.load(name), trainer.state, batch))
             return "CudnnRNN" in str(forward.get_concrete_function().graph.as_graph_def())
 
     assert (has_cudnn("graph"), has_cudnn("xla")) == (True, False)
@@ -42,9 +43,9 @@ def test_channels_first_has_the_same_weights_and_results(name, make, apply, shap
     usual, other = (make(models.load(name).Config(**config, data_format=x)) for x in layouts)
     other.set_weights(usual.get_weights())
 
-    found = tf.function(apply, jit_compile=True)(other, inputs)  # XLA has the kernels for a CPU.
+    actual = tf.function(apply, jit_compile=True)(other, inputs)  # XLA has the kernels for a CPU.
 
-    np.testing.assert_allclose(found, apply(usual, inputs), atol=1e-5)
+    np.testing.assert_allclose(actual, apply(usual, inputs), atol=1e-5)
     assert cases.layout_of(other) == cases.layout_of(usual)
     if not devices.gpu_count():
         with pytest.raises(ValueError, match="leave --data-format out"):

@@ -16,8 +16,8 @@ def rows(folder):
 
 def found_the_coefficients(runs):
     tags = ["weights/x1", "weights/x2", "weights/x3", "bias"]
-    found = [runs["train"].scalars(tag).values[-1] for tag in tags]
-    return np.allclose(found, [-2, 4, 1, 0.5], atol=0.01, rtol=0)
+    actual = [runs["train"].scalars(tag).values[-1] for tag in tags]
+    return np.allclose(actual, [-2, 4, 1, 0.5], atol=0.01, rtol=0)
 
 
 CASE = Case(
@@ -40,8 +40,8 @@ def test_predict_needs_only_the_features_and_other_data_is_refused(tmp_path, mon
     capsys.readouterr()
 
     assert cli.main(["predict", "runs/linear", str(SAVED / "blank-target-predict.csv")]) == 0
-    found = np.array(capsys.readouterr().out.split(), float)
-    np.testing.assert_allclose(found, [2410, 1706, 1986], rtol=1e-3)  # 2 area + 3 rooms
+    actual = np.array(capsys.readouterr().out.split(), float)
+    np.testing.assert_allclose(actual, [2410, 1706, 1986], rtol=1e-3)  # 2 area + 3 rooms
 
     Path("a.csv").write_text("id;area;rooms;price\n7;10;1;23\n3;9;2;24\n5;8;1;19\n")
     assert cli.main([*train.split(), "410"]) == 1

@@ -51,7 +51,7 @@ def test_each_layout_and_the_pooling_for_xla_give_the_same_logits(data_format):
     other = mnist.network(config, (9, 14), 5, xla=True)
     other.set_weights(usual.get_weights())
 
-    found = tf.function(other, jit_compile=True)(images)  # XLA has both layouts on any device.
+    actual = tf.function(other, jit_compile=True)(images)  # XLA has both layouts on any device.
 
-    np.testing.assert_allclose(found, usual(images), atol=1e-5)
+    np.testing.assert_allclose(actual, usual(images), atol=1e-5)
     assert cases.layout_of(other) == cases.layout_of(usual)

@@ -59,7 +59,7 @@ def test_test_perplexity_is_numpys_over_every_word_of_the_test_text():
 
 
 def test_widths_layers_and_dropout_override_the_size():
-    model = ptb.Network("large", 7, hidden=5, embedding=3, layers=3, dropout=0.1)
+    model = ptb.Network(ptb.Config(size="large", hidden=5, embedding=3, layers=3, dropout=0.1), 7)
 
     logits, carry = model(np.zeros((2, 4), np.int32), model.blank(2))
 
@@ -80,7 +80,7 @@ def test_windows_hold_each_word_once_after_the_word_before_it(words, rows, windo
 
 
 def test_sampling_follows_the_softmax_and_stops_at_the_end_token_or_the_length():
-    model = ptb.Network("test", 4)
+    model = ptb.Network(ptb.Config(size="test"), 4)
     model.embedding.assign(keras.ops.zeros_like(model.embedding))
     sample = ptb.sampler(model, Vocabulary([corpus.END, "<unk>", "often", "seldom"]))
     rng = np.random.default_rng(0)

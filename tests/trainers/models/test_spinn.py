@@ -69,9 +69,9 @@ def test_a_batch_of_different_trees_is_encoded_as_each_is_alone_in_numpy(encoder
     words = np.random.default_rng(0).normal(size=(len(texts), length, 3)).astype(np.float32)
     transitions = tf.ragged.constant([sentence.transitions for sentence in sentences]).to_tensor()
 
-    found = encoder(tf.constant(words), transitions)
+    encoded = encoder(tf.constant(words), transitions)
 
-    for row, vectors, sentence in zip(found, words, sentences, strict=True):
+    for row, vectors, sentence in zip(encoded, words, sentences, strict=True):
         expected = encode_in_numpy(encoder, vectors[: len(sentence.tokens)], sentence.transitions)
         np.testing.assert_allclose(row, expected, atol=1e-5)
 
@@ -85,7 +85,9 @@ def test_an_epoch_has_each_pair_once_with_its_own_label_in_a_new_order():
         for ids, transitions, labels in dataset.as_numpy_iterator():
             moves = [tuple(row[row > 0].tolist()) for row in transitions]
             sentences = [
-                snli.Sentence(tuple(vocabulary.decode(row[: move.count(trees.SHIFT)])), move)
+                snli.Sentence(
+                    tuple(vocabulary.words[i] for i in row[: move.count(trees.SHIFT)]), move
+                )
                 for row, move in zip(ids, moves, strict=True)
             ]
             yield from map(snli.Pair, sentences, sentences[len(labels) :], labels.tolist())

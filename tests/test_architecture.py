@@ -32,8 +32,9 @@ def sources():
             yield path.relative_to(ROOT).as_posix(), ast.parse(path.read_text())
 
 
-ABOVE_THE_TRAINER = "models|datasets|cli|benchmark|fitting|runs"
-ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|changes|observers|evaluator|hooks"
+ABOVE_THE_TRAINER = "models|datasets|cli|benchmark|fitting|folders"
+ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|replay|loop|stepper|changes|observers|evaluator"
+FRAMEWORKS = "tensorflow|keras|torch|jax"
 
 
 @pytest.mark.parametrize(
@@ -42,19 +43,22 @@ ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|resume|changes|observers|evaluat
         ("summaries/**/*.py", "checkpointing|trainers"),
         ("summaries/encoders/*.py", r"summaries\.(writer|recorder|log|sinks|folders)"),
         ("checkpointing/**/*.py", r"summaries(?!\.(Folder|open_folder|mask_urls)$)|trainers"),
-        ("trainers/[!_]*.py", rf"trainers\.(?!runs\.diff)({ABOVE_THE_TRAINER})"),  # testing.py
+        ("trainers/[!_]*.py", rf"trainers\.(?!folders\.diff)({ABOVE_THE_TRAINER})"),  # testing.py
         ("trainers/sources/*.py", rf"trainers\.({ABOVE_ITS_PARTS}|engine|checks)"),
-        ("trainers/engine/*.py", rf"summaries|trainers\.({ABOVE_ITS_PARTS}|checks|folder|console)"),
-        ("trainers/changes/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|resume|observers)"),
-        ("trainers/resume/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|observers)"),
-        ("trainers/runs/*.py", r"tensorflow|keras|trainers\.(cli|models|trainer)"),
+        (
+            "trainers/engine/*.py",
+            rf"summaries|trainers\.({ABOVE_ITS_PARTS}|checks|run\.(?!schedule))",
+        ),
+        ("trainers/changes/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|loop|stepper)"),
+        ("trainers/run/*.py", rf"{FRAMEWORKS}|trainers\.({ABOVE_ITS_PARTS}|engine|checks)"),
+        ("trainers/folders/*.py", r"tensorflow|keras|trainers\.(cli|models|trainer)"),
         ("trainers/checks/*.py", rf"trainers\.({ABOVE_ITS_PARTS})"),
         (
             "trainers/datasets/*.py",
             r"tensorflow|keras|summaries|checkpointing|trainers\.(?!datasets)\w+",
         ),
         ("trainers/models/*.py", r"trainers\.cli"),
-        ("trainers/watch/*.py", r"tensorflow|keras|torch|jax|gc|dis|trainers\.(?!watch)\w+"),
+        ("trainers/watch/*.py", rf"{FRAMEWORKS}|gc|dis|trainers\.(?!watch)\w+"),
     ],
 )
 def test_imports_go_one_way(files, forbidden):
@@ -62,6 +66,23 @@ def test_imports_go_one_way(files, forbidden):
 
     assert found
     assert [pair for pair in found if re.match(rf"({forbidden})\b", pair[1])] == []
+
+
+def test_the_run_and_the_watch_load_no_framework():
+    files = [path for name in ("run", "watch") for path in ROOT.glob(f"trainers/{name}/[!_]*.py")]
+    modules = ", ".join(f"trainers.{path.parent.name}.{path.stem}" for path in files)
+    code = f"import sys, {modules}; print(*sys.modules)"
+
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert "trainers.run.run" in loaded
+    assert set(FRAMEWORKS.split("|")).isdisjoint(loaded)
+
+
+def test_nothing_inherits_from_the_trainer():
+    classes = [n for _, tree in sources() for n in ast.walk(tree) if isinstance(n, ast.ClassDef)]
+
+    assert [node.name for node in classes if "Trainer" in map(ast.unparse, node.bases)] == []
 
 
 def test_no_imports_form_a_circle():

@@ -129,6 +129,10 @@ class Evaluator:
             means = _average(loop.blocks(source, now.between_batches, size), running)
         return running.compiled.correct(means) | self._read_metrics()
 
+    def _users_parts(self) -> dict[str, Any]:
+        """For the Watch, which does not look into Stepkeeper's own objects."""
+        return {"step": self._step, "weight": self._weight, "before": self._before}
+
     def _directions(self) -> dict[str, str]:
         """Whether the "min" or the "max" of each of its Keras metrics is best."""
         return directions((place.get() for place in find(self._step)), self._metrics)

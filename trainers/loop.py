@@ -117,7 +117,7 @@ class Loop:
     def _conclude_if_over(self) -> None:
         """Logs and evaluates the last step, provisionally.
 
-        The state is put back afterwards, and the writers with it. So a run that continues from
+        The program then puts the state back, and the writers with it. So a run that continues from
         here hides these points, and goes on as if it had never ended.
         """
         run = self._run

@@ -53,7 +53,7 @@ def result_keys(results: Any, source: str) -> list[str]:
     return list(results)
 
 
-def _not_a_scalar(source: str, key: str, found: str) -> ValueError:
+def _not_a_scalar(source: str, key: str, returned: str) -> ValueError:
     return ValueError(
-        f"{source} returned {found} for {key!r}; return a real scalar, such as its tf.reduce_mean."
+        f"{source} returned {returned} for {key!r}; return a real scalar, as tf.reduce_mean does."
     )

@@ -1,12 +1,11 @@
 """The private names of TensorFlow and Keras that the Trainer needs. Each is under a test."""
 
 import contextlib
-import gc
 import inspect
 import random
 import re
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +14,8 @@ from keras.src.backend.common import global_state
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, op_callbacks, random_seed
 from tensorflow.python.ops import control_flow_v2_func_graphs, summary_ops_v2
+
+from trainers.watch.code import names_in
 
 Outputs = Sequence[tf.Tensor]
 
@@ -126,22 +127,31 @@ def variable_of(handle: tf.Tensor) -> tf.Variable | None:
 
 def function_library(name: str) -> list[Any]:
     """The `FunctionDef` of a function that was called eagerly, and of all that it calls."""
-    found, names = {}, [name]
+    library, names = {}, [name]
     for name in names:
-        if name not in found and context.context().has_function(name):
-            found[name] = definition = context.context().get_function_def(name)
+        if name not in library and context.context().has_function(name):
+            library[name] = definition = context.context().get_function_def(name)
             names += [a.func.name for node in definition.node_def for a in node.attr.values()]
-    return list(found.values())
+    return list(library.values())
 
 
-def forget_traces(called: Collection[str]) -> None:
-    """Makes the `tf.function`s behind these compiled functions run their Python again."""
+def forget_traces(called: Collection[str], values: Iterable) -> None:
+    """Makes the `tf.function`s behind the `called` functions run their Python again.
+
+    Args:
+        values: Such functions, and the objects that have them as attributes or methods.
+    """
     names = {m[1] for name in called if (m := re.fullmatch(r"__[a-z]+_(.*)_\d+", name))}
-    for candidate in gc.get_objects() if names else ():
-        if tf.__internal__.function.Function in type(candidate).__mro__:
-            cache = vars(candidate).get("_function_cache")
-            if cache and any(concrete.graph.name in names for concrete in cache.values()):
-                cache.clear()
+    kind = tf.__internal__.function.Function
+    for value in values if names else ():
+        members = {n: x for cls in type(value).__mro__ for n, x in vars(cls).items()}
+        members |= getattr(value, "__dict__", {})
+        own = [getattr(value, name) for name, x in members.items() if isinstance(x, kind)]
+        for function in [value] if isinstance(value, kind) else own:
+            if any(concrete.graph.name in names for concrete in function._function_cache.values()):
+                function._function_cache.clear()
+        if isinstance(value, keras.Model):
+            value.predict_function = value.test_function = None
 
 
 def is_vectorizing() -> bool:
@@ -191,10 +201,8 @@ def optimizer_scope(optimizer: keras.Optimizer) -> contextlib.AbstractContextMan
 
 def unbuild(optimizer: keras.Optimizer) -> None:
     """Drops the variables that an optimizer's `build` has made, so that it can be built again."""
-    builds = [
-        inspect.unwrap(vars(c)["build"]) for c in type(optimizer).__mro__ if "build" in vars(c)
-    ]
-    rebuilt = {name for build in builds for name in build.__code__.co_names}
+    builds = [vars(cls)["build"] for cls in type(optimizer).__mro__ if "build" in vars(cls)]
+    rebuilt = {name for build in builds for name in names_in(inspect.unwrap(build).__code__)}
     rebuilt -= {"_iterations", "_learning_rate"}
     kept = {id(value) for name, value in vars(optimizer).items() if name not in rebuilt}
     dropped = {id(v): v for v in optimizer._variables if id(v) not in kept}

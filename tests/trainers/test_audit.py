@@ -8,6 +8,7 @@ import tensorflow as tf
 from summaries import SummaryWriter
 from tests.support.toy import ROWS, toy
 from trainers import ResumeWarning, Trainer, TrainingError, set_seed
+from trainers.checks import machine
 from trainers.testing import assert_resumable, curve_differences
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -125,3 +126,21 @@ def test_a_graph_that_is_traced_again_is_no_difference_of_curves(tmp_path):
 
     assert not list(curve_differences(tmp_path / "first", tmp_path / "second"))
     assert list(curve_differences(tmp_path / "first", tmp_path / "none"))
+
+
+def test_the_audit_does_not_depend_on_what_its_caller_is_named():
+    def build():
+        Trainer(lambda: {"x": np.random.rand()}, None, {}).train(steps=1)
+
+    with pytest.warns(ResumeWarning, match="only while it is traced"):
+        build()
+
+
+def test_xla_may_go_with_the_gpu_that_it_came_with(tmp_path, monkeypatch):
+    here = machine.environment
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "environment", lambda replicas: here(replicas) | {"gpus": ["A100"]})
+        toy(tmp_path, mode="xla").train(steps=2)
+
+    with pytest.warns(ResumeWarning, match="gpus"):
+        assert toy(tmp_path, mode="graph").train(steps=3).step == 3

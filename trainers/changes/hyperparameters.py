@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from checkpointing.internal import Inventory
+from trainers.checks.finite import owner_of
 from trainers.results import as_array
 from trainers.run.stages import Change, History, Values
+from trainers.watch.code import is_users, names_in
 
 PLAIN = (bool, int, float, str, type(None), np.number, np.bool_)
 _HOLDERS = (
@@ -50,9 +52,9 @@ def same(a: Any, b: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _named_by_user(cls: type) -> frozenset[str]:
     """The names in the methods that a class has beyond those of Keras and TensorFlow."""
-    own = [base for base in cls.__mro__ if not base.__module__.startswith(("keras", "tensorflow"))]
+    own = [base for base in cls.__mro__ if is_users(base.__module__)]
     methods = [m for base in own for m in vars(base).values() if inspect.isfunction(m)]
-    return frozenset(name for m in methods for name in inspect.unwrap(m).__code__.co_names)
+    return frozenset(name for m in methods for name in names_in(inspect.unwrap(m).__code__))
 
 
 def _knobs(inventory: Inventory) -> dict[str, tf.Variable]:
@@ -60,12 +62,9 @@ def _knobs(inventory: Inventory) -> dict[str, tf.Variable]:
     knobs: dict[str, tf.Variable] = {}
     for key, variable in inventory.variables.items():
         if variable.shape.rank == 0 and (variable.dtype.is_floating or variable.dtype.is_integer):
-            parent, _, name = key.rpartition("/")
-            while parent and not isinstance(inventory.parts.get(parent), (*_HOLDERS, keras.Metric)):
-                parent = parent.rpartition("/")[0]
-            owner = inventory.parts.get(parent)
+            owner = owner_of(inventory, key)
             if isinstance(owner, keras.Optimizer):
-                knobs |= {key: variable} if name == "learning_rate" else {}
+                knobs |= {key: variable} if key.endswith("/learning_rate") else {}
             elif not isinstance(owner, keras.Layer | keras.Metric):
                 knobs[key] = variable
     return knobs
@@ -82,10 +81,8 @@ def assign(inventory: Inventory, values: Values) -> None:
         owner, _, name = key.rpartition("/")
         if key in inventory.variables:
             inventory.variables[key].assign(values[key])
-        elif not same(
-            getattr(inventory.parts[owner], name), values[key]
-        ):  # A parent may have set it.
-            setattr(inventory.parts[owner], name, values[key])
+        elif not same(getattr(inventory.parts[owner], name), values[key]):
+            setattr(inventory.parts[owner], name, values[key])  # This may set those below it.
 
 
 def describe(before: Values, new: Values) -> str:

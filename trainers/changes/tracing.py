@@ -54,6 +54,7 @@ class Tracer:
         self._writer, self._console = writer, console
         self._places: list[Place] = []
         self._seen: Values = {}  # Fingerprints, by a key of the state or a label of a place.
+        self._holders: list[Any] = []  # The state's layers and modules.
         self._draws: list[list[str]] = []  # The generators that each trace has drawn from.
         self._scratch: set[str] = set()  # What tracing itself changes.
         self._relays = self.is_ready = False
@@ -99,7 +100,9 @@ class Tracer:
 
     def invalidate(self) -> None:
         """Has the step, and the evaluation, traced again before they next run."""
-        tf_internals.forget_traces([name for name in self._audit.called if NAME not in name])
+        if called := [name for name in self._audit.called if NAME not in name]:
+            places = find(self._step, *self._audit.observers)
+            tf_internals.forget_traces(called, [*(x.get() for x in places), *self._holders])
         self._engine.reset(self._tracing)
         self.is_ready, self._draws = False, []
         self.revision += 1
@@ -236,6 +239,9 @@ class Tracer:
         return [key for key in differences(before, self._seen) if key not in self._scratch]
 
     def _read(self, inventory: Inventory) -> Values:
+        self._holders = [
+            x for x in inventory.parts.values() if isinstance(x, keras.Layer | tf.Module)
+        ]
         named = {place.label: place.get() for place in self._places}
         return attributes(inventory, PLAIN + _ARRAYS) | {
             label: value

@@ -54,6 +54,10 @@ class Audit:
         """Tells the audit what `observer` is going to be entered for."""
         self._observers[who] = list(callables)
 
+    @property
+    def observers(self) -> list[Callable]:
+        return [observer for group in self._observers.values() for observer in group]
+
     def read_graph(self, state: Mapping[str, Any], graph: tf.Graph, ops: Ops) -> None:
         """Checks a compiled step by its graph, which shows every branch."""
         self._read = {id(c.handle): c.handle for v in graph.variables for c in components(v)}

@@ -103,6 +103,8 @@ class _OpWatcher:
             return  # An infinite constant or variable is meant, as in a mask.
         scope = tf.get_current_name_scope() if tf.executing_eagerly() else outputs[0].op.name
         stack = traceback.extract_stack() if tf.executing_eagerly() else outputs[0].op.traceback
+        if op_type == "Identity":
+            return  # It makes no value, and looking at one that ends a branch would make a cycle.
         place, count = _place(op_type, scope, stack), len(inputs)
 
         def look(*values: Any) -> None:

@@ -120,6 +120,7 @@ def _finds_variables() -> bool:
 def _traces_again() -> bool:
     traces: list[None] = []
     function = tf.function(lambda: traces.append(None), autograph=False)
-    tf_internals.forget_traces([tf.compat.as_str(function.get_concrete_function().name)])
+    name = tf.compat.as_str(function.get_concrete_function().name)
+    tf_internals.forget_traces([name], [function])
     function.get_concrete_function()
     return len(traces) == 2

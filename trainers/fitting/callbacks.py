@@ -20,6 +20,7 @@ from keras.callbacks import (
     TensorBoard,
 )
 
+from summaries import mask_urls
 from trainers.fitting import files, keras_internals
 from trainers.fitting.callback_state import CallbackState
 from trainers.fitting.steps import Logs
@@ -35,19 +36,19 @@ def checked(callbacks: Any, logdir: str | None) -> list[Callback]:
     """The user's `callbacks` argument as a list, without those that `fit` stands in for."""
     if isinstance(callbacks, CallbackList):
         callbacks = callbacks.callbacks
-    kept = []
+    kept, shown = [], logdir and mask_urls(logdir)
     for callback in keras.tree.flatten(callbacks or []):
         if not isinstance(callback, Callback):
             raise TypeError(f"callbacks holds {callback!r}; give keras.callbacks.Callback objects.")
         if isinstance(callback, TensorBoard) and logdir and _is_same(callback.log_dir, logdir):
             raise ValueError(
-                f"The TensorBoard callback writes to {logdir}, where fit keeps its own curves. "
+                f"The TensorBoard callback writes to {shown}, where fit keeps its own curves. "
                 "Remove the callback, or give it another log_dir."
             )
         if not isinstance(callback, BackupAndRestore):
             kept.append(callback)
         elif logdir:
-            warnings.warn(f"BackupAndRestore is not used: fit saves in {logdir}.", stacklevel=3)
+            warnings.warn(f"BackupAndRestore is not used: fit saves in {shown}.", stacklevel=3)
         else:
             raise ValueError(
                 "fit saves and resumes by itself; replace BackupAndRestore by logdir=."

@@ -108,6 +108,8 @@ class _Walk:
             yield _bound(value.func, None, place.owners)
             yield from (_bound(part, code=code) for part in value.args)
             yield from (_bound(part, name, code=code) for name, part in value.keywords.items())
+        elif not self._deep and hasattr(type(value), "_users_parts"):  # As an Evaluator has.
+            yield from (_bound(part, name) for name, part in value._users_parts().items())
         elif self._may_enter(value):
             if isinstance(value, FunctionType) and (self._deep or is_users(value.__module__)):
                 yield from _in_function(value)

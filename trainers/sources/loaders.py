@@ -186,7 +186,7 @@ def _with_todays_names(state: Any, iterator: Any) -> Any:
 
     By default that is an address, which no two processes share. The fingerprints check the data.
     """
-    if not isinstance(iterator, getattr(sys.modules.get("grain"), "DataLoaderIterator", ())):
+    if type(iterator) is not getattr(sys.modules.get("grain"), "DataLoaderIterator", None):
         return state
     today = json.loads(iterator.get_state())
     names = {key: today[key] for key in ("data_source", "sampler")}

@@ -8,6 +8,7 @@ from typing import Any
 import filelock
 import tensorflow as tf
 
+from trainers.errors import TrainingError
 from trainers.seeding import derive_seed
 from trainers.sources import tf_internals
 from trainers.sources.pipeline import Pipeline, is_random, nodes_of
@@ -63,14 +64,21 @@ def claim_cache_files(pipeline: Pipeline) -> list[filelock.BaseFileLock]:
         unfinished = name and prefix.parent.is_dir() and not Path(f"{prefix}.index").exists()
         if stage.name != "Cache" or not unfinished:
             continue
+        lockfile = Path(f"{prefix}_0.lockfile")
         try:
             locks.append(_lock(prefix))
         except (filelock.Timeout, PermissionError):
-            continue  # Another run is writing it, or none can, as TensorFlow will say.
-        if (stale := Path(f"{prefix}_0.lockfile")).exists():
+            if not lockfile.exists():
+                continue
+            # TensorFlow would refuse too, but its iterator would then delete the other job's files.
+            raise TrainingError(
+                f"Another job is writing the cache {prefix}. Wait until that job has finished "
+                "its first epoch, or give each job a cache file of its own."
+            ) from None
+        if lockfile.exists():
             gc.collect()  # A forgotten iterator would remove the new files when it goes.
             for path in prefix.parent.iterdir():
-                if path == stale or path.name.startswith(f"{prefix.name}_0.data-"):
+                if path == lockfile or path.name.startswith(f"{prefix.name}_0.data-"):
                     path.unlink()
     return locks
 

@@ -19,7 +19,7 @@ from tests.support.jobs import exit_code, forked, wait_until
 from tests.support.toy import rows, shuffled
 from tests.trainers.sources import jobs
 from tests.trainers.sources.reading import Run
-from trainers import set_seed
+from trainers import TrainingError, set_seed
 from trainers.run.record import _upgrade_position
 from trainers.sources import pipeline, readers, repairs, tf_internals
 from trainers.sources.batches import fingerprint
@@ -182,7 +182,7 @@ def test_without_flock_a_cache_is_left_to_a_live_job_and_taken_from_a_dead_one(
         without_flock(monkeypatch.setattr, code, "this machine")
         wait_until((tmp_path / "started").exists)
         theirs = {*tmp_path.glob("cache_0.*")}
-        with pytest.raises(tf.errors.AlreadyExistsError):
+        with pytest.raises(TrainingError, match="Another job is writing the cache"):
             Run(lambda: cached(tmp_path)).read(1)
         gc.collect()
         assert {*tmp_path.glob("cache_0.*")} == theirs

@@ -23,6 +23,7 @@ def sftp(tmp_path_factory, monkeypatch):
     async def listen():
         return await asyncssh.listen(
             "127.0.0.1",
+            0,
             server_factory=Server,
             server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
             sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=root),

@@ -16,7 +16,8 @@ def draw(seed=7):
 
 
 def in_a_loop(function):
-    return tf.map_fn(lambda _: function(), tf.ones(2))
+    # TensorFlow's own parallel rounds would take their numbers in any order.
+    return tf.map_fn(lambda _: function(), tf.ones(2), parallel_iterations=1)
 
 
 def in_a_branch(function):

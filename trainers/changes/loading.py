@@ -42,7 +42,7 @@ class Loader:
 
     def build_model(self, run_step: Callable[[], None]) -> None:
         """Runs an eager step and undoes it, if the model lacks variables that a step may make."""
-        if None in self._parts(self._checkpoints.mismatches(self._checkpoint, ())):
+        if {None, _METRICS} & self._parts(self._checkpoints.mismatches(self._checkpoint, ())):
             before = Snapshot(self._state)
             unbuilt = [optimizer for optimizer in self._optimizers.values() if not optimizer.built]
             run_step()

@@ -88,7 +88,8 @@ class Watch:
             if value is not values.get(label, ABSENT):
                 self.assign(label, value)
         for label, packed in state["helpers"].items():
-            if is_helper((helper := values.get(label)).__class__):
+            helper: Any = values.get(label)
+            if is_helper(helper.__class__):
                 for name, value in unpack(packed, attributes(helper), fill=True).items():
                     set_attribute(helper, name, value)
         for label, saved in state["parts"].items():

@@ -10,6 +10,8 @@ from typing import Literal, cast
 MetricsByStep = Mapping[int, Mapping[str, float]]
 Mode = Literal["min", "max"]
 
+ENDS_STAGE = "ends_stage"
+
 # The words in a metric's name that tell its direction. The name's words are joined by spaces.
 _WORDS = re.compile(
     r"""\b(?:
@@ -38,6 +40,8 @@ class Keep:
         mode: Whether its lowest or its highest value is best. By default a Keras metric of that
             name says so, or else the name does, as "val_loss" and "accuracy" do.
         every: Steps that are a multiple of this stay.
+        stages: This many of the newest ends of stages stay; None keeps all. Those are the
+            checkpoints with the metric "ends_stage", which a Trainer adds when a script trains on.
     """
 
     last: int | None = 3
@@ -45,9 +49,10 @@ class Keep:
     metric: str | None = None
     mode: Mode | None = None
     every: int | None = None
+    stages: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("last", 0), ("best", 0), ("every", 1)):
+        for name, least in (("last", 0), ("best", 0), ("every", 1), ("stages", 0)):
             value = getattr(self, name)
             if value is None and name != "best":
                 continue
@@ -112,4 +117,6 @@ def expired(saved: MetricsByStep, keep: Keep) -> list[int]:
         kept.update(rank(saved, keep.metric, metric_mode(keep.metric, keep.mode))[: keep.best])
     if keep.every:
         kept.update(step for step in steps if step % keep.every == 0)
+    ends = [step for step in reversed(steps) if ENDS_STAGE in saved[step]]
+    kept.update(ends[: keep.stages])
     return [step for step in steps if step not in kept]

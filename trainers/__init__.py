@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trainers.draws import restore_draws
+
 if TYPE_CHECKING:
     from trainers.devices import default_device, gpu_count, image_layout
     from trainers.engine.replicas import replica_loss
-    from trainers.errors import NonFiniteError, ResumeWarning, TrainingError
+    from trainers.errors import ChangedError, NonFiniteError, ResumeWarning, TrainingError
     from trainers.evaluator import Evaluator
     from trainers.fitting import fit
     from trainers.folders.fork import fork
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Arrays",
+    "ChangedError",
     "EarlyStopping",
     "Evaluator",
     "NonFiniteError",
@@ -34,13 +37,14 @@ __all__ = [
     "gpu_count",
     "image_layout",
     "replica_loss",
+    "restore_draws",
     "set_seed",
 ]
 
 _MODULES = {
     "devices": ("default_device", "gpu_count", "image_layout"),
     "engine.replicas": ("replica_loss",),
-    "errors": ("NonFiniteError", "ResumeWarning", "TrainingError"),
+    "errors": ("ChangedError", "NonFiniteError", "ResumeWarning", "TrainingError"),
     "fitting": ("fit",),
     "folders.fork": ("fork",),
     "sources.arrays": ("Arrays",),

@@ -1,5 +1,7 @@
 """What the Trainer raises and warns of."""
 
+from collections.abc import Iterable
+
 from summaries import mask_urls
 
 
@@ -16,7 +18,20 @@ class TrainingError(RuntimeError):
         super().__init__(self.problem)
 
     def __str__(self) -> str:
-        return f"{self.problem} {self.remedy}".rstrip()
+        space = "" if self.problem.endswith("\n") else " "
+        return f"{self.problem}{space}{self.remedy}".rstrip()
+
+
+class ChangedError(TrainingError):
+    """The program, the data or a setting is not that of the run in `logdir`. Nothing was touched.
+
+    Attributes:
+        changes: A phrase for each difference.
+    """
+
+    def __init__(self, problem: str = "", remedy: str = "", changes: Iterable[str] = ()) -> None:
+        super().__init__(problem, remedy)
+        self.changes = list(map(mask_urls, changes))
 
 
 class NonFiniteError(TrainingError):
@@ -33,4 +48,4 @@ class NonFiniteError(TrainingError):
 
 
 class ResumeWarning(UserWarning):
-    """Training goes on, but a restarted run may differ from one that was never stopped."""
+    """Training goes on, but by chance or rounding a resumed run may differ from an unbroken one."""

@@ -23,6 +23,7 @@ from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics, directions
 from trainers.seeding import keeping_generators
 from trainers.sources.observers import Passes
+from trainers.watch.description import Parts
 from trainers.watch.places import find
 
 _WEIGHT = "(weight)"
@@ -132,6 +133,11 @@ class Evaluator:
     def _users_parts(self) -> dict[str, Any]:
         """For the Watch, which does not look into Stepkeeper's own objects."""
         return {"step": self._step, "weight": self._weight, "before": self._before}
+
+    def _described(self) -> Parts:
+        """For the description of a run."""
+        more = {"data": self._passes.data, "metrics": self._metrics}
+        return Parts("an Evaluator", self._users_parts() | more)
 
     def _directions(self) -> dict[str, str]:
         """Whether the "min" or the "max" of each of its Keras metrics is best."""

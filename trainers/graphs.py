@@ -9,11 +9,21 @@ import tensorflow as tf
 from trainers.tf_internals import read_only_inputs
 
 _WRITE = re.compile(r"Assign|Resource(Apply|SparseApply|Scatter|StridedSliceAssign|CountUp)|Rng")
+_STATEFUL_RANDOM = re.compile(
+    r"Random(?!Dataset|IndexShuffle|GammaGrad)|Multinomial|(Parameterized)?TruncatedNormal"
+    r"|SampleDistorted|.*CandidateSampler"
+)
 
 
 def components(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """A variable's copy on each local replica; just itself if it is not replicated."""
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+
+
+def value_of(variable: Any) -> tf.Tensor:
+    """The value of a variable's first copy. It is not copied, and no peer is asked."""
+    copy = components(variable if isinstance(variable, tf.Variable) else variable.value)[0]
+    return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
 
 class Ops:
@@ -48,6 +58,16 @@ class Ops:
         self.drops_summaries = any(
             re.search(r"write_summary[_\d]*/Const$", node.name) for node in nodes
         ) and not any(re.match("Write.*Summary", op_type) for op_type in self.types)
+
+
+def stateful_draws(op_types: Iterable[str]) -> list[str]:
+    """Those of the types whose ops count their own calls, from 0 in every process."""
+    return sorted(filter(_STATEFUL_RANDOM.match, op_types))
+
+
+def is_generator_state(variable: Any) -> bool:
+    """Whether a variable is that of a `SeedGenerator` or of a `tf.random.Generator`."""
+    return bool(re.search("seed|StateVar", variable.name)) and "int" in str(variable.dtype)
 
 
 def is_write(op_type: str) -> bool:

@@ -8,15 +8,17 @@ from typing import Any
 import tensorflow as tf
 
 from checkpointing.internal import Inventory
-from trainers.checks.audit import EVALUATION, HOOK
-from trainers.checks.hook_state import HookState
+from trainers.checks.audit import EVALUATION, HOOK, is_advanced
 from trainers.engine import ordered_sums
 from trainers.evaluator import EvaluationContext, Evaluator
 from trainers.report import Hook, Report
 from trainers.results import as_floats
+from trainers.run.outside import has_index
 from trainers.run.run import Run
 from trainers.sources.observers import Bystanders
 from trainers.stepper import Stepper
+from trainers.watch.places import find
+from trainers.watch.steering import by_name
 
 Evaluate = Callable[[], Mapping[str, Any] | None]
 
@@ -31,28 +33,35 @@ class Observers:
 
     def __init__(
         self,
-        evaluate: Evaluate | Mapping[str, Evaluate] | None,
+        evaluators: Mapping[str, Evaluate],
         hooks: Iterable[Hook],
         run: Run,
         stepper: Stepper,
     ) -> None:
-        self._evaluators: dict[str, Any] = {} if evaluate is None else {"": evaluate}
-        if isinstance(evaluate, Mapping):
-            self._evaluators = {f"{name}/": function for name, function in evaluate.items()}
-        self._hooks = list(hooks)
-        for name, values in {"evaluate": self._evaluators.values(), "hooks": self._hooks}.items():
-            for value in values:
-                require_callable(name, value)
+        self._evaluators, self._hooks = evaluators, list(hooks)
         self._run, self._stepper = run, stepper
-        self._hook_state = HookState(self._hooks)
+        self._named_hooks = by_name(self._hooks)
         stepper.audit.follow(EVALUATION, self._evaluators.values())
         stepper.audit.follow(HOOK, self._hooks)
         self._bystanders = {
-            EVALUATION: Bystanders([*self._evaluators.values()], run.source, run.console),
-            HOOK: Bystanders(self._hooks, run.source, run.console, keep_generators=True),
+            EVALUATION: Bystanders([*self._evaluators.values()], run.source, run),
+            HOOK: Bystanders(self._hooks, run.source, run, keep_generators=True),
         }
         self.evaluates = bool(self._evaluators)
         self.names = [*self._evaluators, *map(_name, self._hooks)]
+
+    def follow(self, steering: Iterable[Hook]) -> None:
+        """Has the run save what they change outside the state. The `steering` hooks matter."""
+        matter = {*map(id, steering), *map(id, self._evaluators.values())}
+        evaluators = {
+            f"{EVALUATION} {name}".rstrip(" /"): x for name, x in self._evaluators.items()
+        }
+        for name, observer in (evaluators | self._named_hooks).items():
+            places, matters = find(observer), id(observer) in matter
+            self._stepper.follow(name, places, matters=matters)
+            for place in filter(is_advanced, places if matters else ()):
+                if not has_index(place.get()):
+                    self._stepper.audit.refuse_iterator(name, place.label)
 
     def hook_states(self) -> dict[str, list[Hook]]:
         """The hooks that have state. They go by class, so that others can come and go."""
@@ -97,17 +106,12 @@ class Observers:
             return None
         self._stepper.publish_step()
         before, stopped_by = self._stepper.snapshot(only_random=True), None
-        with (
-            self._calling(HOOK, before.inventory, report.step),
-            self._hook_state.watching() as changed,
-        ):
-            for hook in self._hooks:
-                hook(report)
+        with self._calling(HOOK, before.inventory, report.step):
+            for name, hook in self._named_hooks.items():
+                with self._run.outside.watching(name):
+                    hook(report)
                 stopped_by = stopped_by or (_name(hook) if report.stopped else None)
         before.restore()
-        if changed:
-            labels = [place.label for place in changed]
-            self._stepper.tracer.warn_if_unsaved(HOOK, labels, before.inventory, changed)
         return stopped_by
 
     def close(self) -> None:
@@ -124,6 +128,13 @@ class Observers:
             stepper.audit.observer(who, inventory, self._run.source.runs_python),
         ):
             yield
+
+
+def by_prefix(evaluate: Evaluate | Mapping[str, Evaluate] | None) -> dict[str, Any]:
+    """The evaluators, each under what the names of its results start with."""
+    if isinstance(evaluate, Mapping):
+        return {f"{name}/": function for name, function in evaluate.items()}
+    return {} if evaluate is None else {"": evaluate}
 
 
 def require_callable(name: str, value: Any) -> None:

@@ -5,15 +5,17 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from checkpointing.internal import Inventory, Snapshot
+from checkpointing.internal import Snapshot
 from trainers.changes import hyperparameters, optimizers
 from trainers.errors import TrainingError
-from trainers.loop import Loop, Program
+from trainers.loop import Loop
+from trainers.program import Program
 from trainers.run.progress import Progress
 from trainers.run.record import Record
 from trainers.run.run import Run
 from trainers.run.schedule import Clock, Target
-from trainers.stepper import Stepper
+from trainers.run.waypoints import Waypoints
+from trainers.stepper import Stepper, size_of
 
 _KEEP_START_BYTES = 128 << 20
 
@@ -25,12 +27,14 @@ class Start:
         self._run, self._stepper = run, stepper
         self._position = run.source.state_dict()
         self._snapshot: Snapshot | None = None
+        self._outside: dict[str, Any] = {}
 
     def keep(self) -> None:
         """Copies the state, if it is small and nothing has touched it yet."""
         stepper = self._stepper
-        if stepper.is_untouched and _size(stepper.inventory()) <= _KEEP_START_BYTES:
+        if stepper.is_untouched and size_of(stepper.inventory()) <= _KEEP_START_BYTES:
             self._snapshot = Snapshot(stepper.state)
+            self._outside = stepper.save_outside()
 
     def restore(self) -> None:
         run, stepper = self._run, self._stepper
@@ -46,7 +50,8 @@ class Start:
         known = {id(v) for v in first.inventory.variables.values()} if first else set()
         new = {key for key, variable in now.variables.items() if id(variable) not in known}
         built_since = [k for k in optimizers.outermost(now) if any(_under(x, k) for x in new)]
-        if first is None or not all(any(_under(x, key) for key in built_since) for x in new):
+        is_whole = all(any(_under(x, key) for key in built_since) for x in new)
+        if first is None or not (is_whole and self._run.outside.can_go_back):
             raise TrainingError(
                 "No checkpoint is early enough, and this Trainer no longer has the state that the "
                 "run started from. Make the model and the Trainer anew, and call that one."
@@ -55,6 +60,7 @@ class Start:
             optimizers.unbuild(now.parts[key])
             self._stepper.tracer.invalidate()
         first.restore(writers=False)
+        self._run.outside.load_state_dict(self._outside)
 
 
 class Replay:
@@ -97,14 +103,17 @@ class Replay:
     def _reading(self) -> Iterator[None]:
         """Takes no lock and logs nothing. Hooks get a scratch folder for their own files."""
         run, stepper = self._run, self._stepper
-        run.clock, run.is_past, self._loop.is_current = Clock(), False, False
+        run.clock, run.is_past, self._loop.starter.is_current = Clock(), False, False
         with contextlib.ExitStack() as stack:
             stack.enter_context(stepper.running())
             stack.enter_context(run.muted())
             stack.callback(setattr, run, "logdir", run.logdir)
+            stack.callback(setattr, run, "waypoints", run.waypoints)
+            run.waypoints = Waypoints(None)
             run.logdir = run.logdir and stack.enter_context(tempfile.TemporaryDirectory())
             stack.callback(self._program.close)
             stack.enter_context(run.checkpoints.opened(stepper.state, keep=None))
+            stack.enter_context(self._loop.starter.following())
             stack.enter_context(stepper.in_control())
             yield
 
@@ -117,21 +126,16 @@ class Replay:
             if record.progress.step >= step:
                 checkpoint = run.checkpoints.open_before(step)
         if checkpoint is None:
-            self._loop.start_afresh()
+            self._loop.starter.start_afresh()
             return
         record = Record.read(checkpoint)
+        run.outside.load_state_dict(record.outside)
         run.go_to(record.progress, record.data)
-        self._loop.prepare_once()
-        stepper.restore(checkpoint, record, may_differ=run.options.allow_changes)
+        self._loop.starter.prepare_once()
+        stepper.restore(checkpoint, record, may_differ=run.admission.permits)
         # From the newest checkpoint on, the script's new values count, as they would in training.
         stepper.set_hyperparameters(stepper.history(record), as_saved=checkpoint is not newest)
 
 
 def _under(key: str, owner: str) -> bool:
     return key.startswith(f"{owner}/")
-
-
-def _size(inventory: Inventory) -> int:
-    variables = inventory.variables.values()
-    arrays = sum(getattr(part, "nbytes", 0) for part in inventory.parts.values())
-    return arrays + sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)

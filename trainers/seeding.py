@@ -45,6 +45,10 @@ def current_seed() -> int:
     return int(tf.compat.v1.random.get_seed(1)[0]) if tf else _TENSORFLOWS_DEFAULT_SEED
 
 
+def is_seeded() -> bool:
+    return current_seed() != _TENSORFLOWS_DEFAULT_SEED
+
+
 def derive_seed(*parts: int | str) -> int:
     """A 31-bit seed that is unrelated to that of any other parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
@@ -63,11 +67,13 @@ def seed_generators(seed: int, generators: Iterable) -> None:
 
 def remember(generators: Iterable) -> Callable[[], None]:
     """Returns a function that gives the generators the states that they have now."""
-    stack = contextlib.ExitStack()
-    for generator in generators:
-        get_state, set_state = accessors(generator)
-        stack.callback(set_state, get_state())
-    return stack.close
+    saved = [(set_state, get_state()) for get_state, set_state in map(accessors, generators)]
+
+    def put_back() -> None:
+        for set_state, state in saved:
+            set_state(state)
+
+    return put_back
 
 
 @contextlib.contextmanager

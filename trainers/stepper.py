@@ -1,6 +1,8 @@
 """The user's step and its state under TensorFlow: all that the Trainer and `fit` have in common."""
 
+import collections
 import contextlib
+import functools
 import inspect
 import operator
 import time
@@ -12,7 +14,7 @@ import tensorflow as tf
 
 from checkpointing import Checkpoint
 from checkpointing.internal import Inventory, Snapshot
-from trainers.changes import hyperparameters, loading
+from trainers.changes import hyperparameters, identify, loading
 from trainers.changes.hyperparameters import Hyperparameters
 from trainers.changes.tracing import Tracer
 from trainers.checks import finite, machine
@@ -21,18 +23,24 @@ from trainers.engine import ordered_sums
 from trainers.engine.blocks import Block
 from trainers.engine.engine import Engine
 from trainers.engine.placement import Placement
-from trainers.engine.randomness import Randomness
-from trainers.run.console import Console
-from trainers.run.record import OWN, Record
+from trainers.graphs import value_of
+from trainers.randomness import Randomness
+from trainers.run.identity import measure
+from trainers.run.outside import is_log
+from trainers.run.record import OWN, STEP, Record
 from trainers.run.run import Options, Run
 from trainers.run.settings import as_json
 from trainers.run.stages import Change, History
 from trainers.seeding import current_seed, derive_seed, keeping_generators
-from trainers.sources import Source
+from trainers.sources import Listener, Source
+from trainers.sources.batches import fingerprint
+from trainers.watch.places import Place, find
+
+_TRIAL_BYTES = 1 << 30
 
 
 def new_run(
-    options: Options, mode: str, placement: Placement, open_source: Callable[[Console], Source]
+    options: Options, mode: str, placement: Placement, open_source: Callable[[Listener], Source]
 ) -> Run:
     """A run whose steps TensorFlow will do, under the seed that is set now."""
     return Run(
@@ -81,11 +89,16 @@ class Stepper:
         unary = step if inspect.signature(step).parameters else lambda batch: step()
         placed = placement.for_training(unary)
         self.engine = Engine(placed, run.mode, placement, self.randomness, counters)
-        self.audit = Audit(self.own_variables, run.source, console.warn)
+        self.audit = Audit(
+            self.own_variables, run.source, console.warn, bool(run.checkpoints.folder)
+        )
         self.tracer = Tracer(step, self.engine, run.source, self.audit, run.writer, console)
         self.hyperparameters = Hyperparameters()
         self.is_untouched, self.steps_begun = True, 0
         self._holders: list[dict[str, Any]] = []
+        self._step = step
+        self._telltale: tuple[str, tf.Variable] | None = None
+        run.outside.is_scratch = identify.is_scratch
 
     @property
     def state(self) -> dict[str, Any]:
@@ -95,6 +108,10 @@ class Stepper:
 
     def inventory(self) -> Inventory:
         return Inventory(self.state)
+
+    def objects(self) -> list[Any]:
+        """Some of the user's variables, by which a later call knows the same state again."""
+        return list(Inventory(self._user_state).variables.values())[:64]
 
     def snapshot(self, *, only_random: bool = False) -> Snapshot:
         """Leaves out what the data's threads own, since they go on meanwhile."""
@@ -115,8 +132,12 @@ class Stepper:
     def catch_up(self) -> None:
         """Reads the data up to the saved position, where a resume has put that off."""
         if self._run.source.is_behind:
+            outside = self._run.outside  # The data may repeat its own changes to those values.
+            saved = self.save_outside() if outside.steers_data else None
             with self._run.signals.abandoning():
                 self._run.source.catch_up()
+            if saved is not None:
+                outside.load_state_dict(saved)
 
     @contextlib.contextmanager
     def blocks(self, count: int) -> Iterator[Iterator[Block]]:
@@ -126,6 +147,8 @@ class Stepper:
         with self.tracer.running():
             yield self.engine.run(run.source, before + 1, count)
         run.clock.record_loop(run.progress.step - before, time.perf_counter() - started)
+        if self.steps_begun == 1:  # What cannot be saved is refused now, not at the first save.
+            self.save_outside()
 
     def publish_step(self) -> None:
         """Shows the number of finished steps to the user's code."""
@@ -150,31 +173,96 @@ class Stepper:
             purpose, number: What its seeds are made from.
             inventory: That of the state, if the caller has it at hand.
             quick: For code around each batch, where a walk of the state would outlast a small step.
-                The state is walked only if an attribute of a layer or an optimizer was assigned.
+                The state is walked only if a value that the step reads was assigned.
         """
         if self.engine.calls_python and not quick:
             self.tracer.notice_steps(inventory or self.inventory())
         before = self._attributes() if quick else []
+        if not quick:
+            self.note_weights()
         with self.randomness.seeded(purpose, number, host=not self._run.source.runs_python):
             yield
         if not quick or any(map(operator.is_not, before, self._attributes())):
+            self.note_weights()
             inventory = inventory or self.inventory()
             self.tracer.notice_observer(who, self.state, inventory)
             kinds = keras.Layer | keras.Optimizer | tf.Module
             self._holders = [vars(x) for x in inventory.parts.values() if isinstance(x, kinds)]
 
     def _attributes(self) -> list[Any]:
-        return [value for holder in self._holders for value in holder.values()]
+        held = [value for holder in self._holders for value in holder.values()]
+        return held + self.tracer.values_at_a_glance()
+
+    def note_weights(self) -> None:
+        """For each moment at which the user's code may save the weights, to load them later."""
+        if self._run.folder and not self.is_untouched and not self.placement.is_remote:
+            self._telltale = self._telltale or identify.telltale(self.inventory())
+            if self._telltale:
+                self._run.waypoints.add(self._telltale[0], measure(value_of(self._telltale[1])))
 
     @contextlib.contextmanager
-    def undoing(self) -> Iterator[None]:
-        """Afterwards, the state and the writers are as they were before."""
-        before = self.snapshot()
-        values = hyperparameters.attributes(before.inventory)
+    def undoing(self, *, writers: bool = True) -> Iterator[None]:
+        """Afterwards, the state, the writers and what lies outside are as they were before."""
+        before, outside = self.snapshot(), self._run.outside
+        values, saved = hyperparameters.attributes(before.inventory), self.save_outside()
         yield
-        before.restore()
+        before.restore(writers=writers)
+        outside.load_state_dict(saved)
         hyperparameters.assign(before.inventory, values)
         self.tracer.notice(self.state, before.inventory)
+
+    @property
+    def can_try(self) -> bool:
+        """Whether a trial step is possible. It needs a second copy of the state."""
+        is_alone = not (self.placement.has_peers or self.placement.is_remote)
+        return is_alone and size_of(self.inventory()) <= _TRIAL_BYTES
+
+    def try_step(self) -> tuple[dict[str, Any], dict[str, float]]:
+        """Runs the step on some batch, and undoes it. Returns its conditions and its results."""
+        run, batch = self._run, self._run.source.example()
+        conditions = hyperparameters.read(self.inventory()) | {"batch": [fingerprint(batch)]}
+        logs = [(x.get(), len(x.get())) for x in find(self._step) if is_log(x)]
+        with self.undoing(writers=False), run.muted(), self.tracer.running():
+            results = self.engine.run_once(run.source, batch, run.progress.step + 1)
+            self.tracer.notice_steps(inventory := self.inventory())
+            if telltale := identify.telltale(inventory):
+                results[telltale[0]] = measure(value_of(telltale[1]))
+        for log, length in logs:
+            while isinstance(log, list | collections.deque) and len(log) > length:
+                log.pop()
+        return conditions, results
+
+    # What lies outside the state.
+
+    def follow(self, name: str, places: list[Place], *, matters: bool = True) -> None:
+        """Has the run save what the code of these places changes there."""
+        run = self._run
+        if run.checkpoints.folder and name not in run.outside:
+            inventory = self.inventory()
+            whole = [inventory.parts.get(key) for key in inventory.objects]
+            known = {
+                *map(id, [*whole, self._user_state, *run.source.generators, *run.source.shared])
+            }
+            places = list(filter(identify.is_outside, places))
+            run.outside.follow(name, places, known, run.source.places, matters=matters)
+
+    def follow_step(self) -> None:
+        self._run.outside.rebase()
+        self._telltale = None
+        if STEP not in self._run.outside:
+            self.follow(STEP, identify.step_places(self._step, self.inventory()))
+
+    def save_outside(self, inventory: Inventory | None = None) -> dict[str, Any]:
+        if not self._run.checkpoints.folder:
+            return {}
+        inventory = inventory or self.inventory()
+        saved = [*inventory.parts.values(), *inventory.variables.values()]
+        return self._run.outside.state_dict(set(map(id, saved)))
+
+    def prepare(self) -> None:
+        """Traces and audits the step."""
+        with self._run.outside.ignoring():
+            self.tracer.prepare(self.state)
 
     # The script's changes between calls.
 
@@ -214,20 +302,25 @@ class Stepper:
     def record(self, inventory: Inventory) -> dict[str, Any]:
         """Its own fields of the `Record`. Every peer must call this."""
         written = self.audit.written
+        self.note_weights()
         return {
             "hyperparameters": self.hyperparameters.record(
                 inventory, {inventory.key_of(variable) for variable in written}
             ),
             "optimizers": loading.optimizer_classes(inventory),
+            "outside": self.save_outside(inventory),
             "copies": self.placement.gather_copies(self.state, written),
         }
 
     def restore(self, checkpoint: Checkpoint, record: Record, *, may_differ: bool) -> list[str]:
         """Loads a checkpoint. Names the optimizers and hooks that stay as the script made them."""
         self.is_untouched = False
-        loader = loading.Loader(self._run.checkpoints, checkpoint, self.state, record.optimizers)
-        if not self.engine.is_compiled:
-            loader.build_model(lambda: self.tracer.run_unlogged(record.progress.step))
+        loader = loading.Loader(
+            self._run.checkpoints, checkpoint, self.state, record.optimizers, bool(record.identity)
+        )
+        run_step = functools.partial(self.tracer.run_unlogged, record.progress.step)
+        if not self.engine.is_compiled and loader.build_model(run_step):
+            self._run.outside.load_state_dict(record.outside)
         afresh = loader.load(may_differ=may_differ)
         if loader.has_rebuilt:
             self.tracer.invalidate()
@@ -251,3 +344,10 @@ class Stepper:
         change = self.hyperparameters.resume(inventory, history, first, as_saved=as_saved)
         self.tracer.notice(self.state, inventory)
         return change
+
+
+def size_of(inventory: Inventory) -> int:
+    """In bytes."""
+    variables = inventory.variables.values()
+    arrays = sum(getattr(part, "nbytes", 0) for part in inventory.parts.values())
+    return arrays + sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)

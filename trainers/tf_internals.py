@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config, op_callbacks, random_seed
 from tensorflow.python.ops import control_flow_v2_func_graphs, summary_ops_v2
 
@@ -135,6 +135,11 @@ def function_library(name: str) -> list[Any]:
     return list(library.values())
 
 
+def functions_of(graph: tf.Graph) -> dict[str, Any]:
+    """The `FunctionDef`s that a graph can call, by name. `as_graph_def` would copy all of it."""
+    return {tf.compat.as_str(name): x.cached_definition for name, x in graph._functions.items()}
+
+
 def forget_traces(called: Collection[str], values: Iterable) -> None:
     """Makes the `tf.function`s behind the `called` functions run their Python again.
 
@@ -179,6 +184,45 @@ def given_metrics(model: keras.Model) -> list[Any]:
     return keras.tree.flatten(
         compiled and [compiled._user_metrics, compiled._user_weighted_metrics]
     )
+
+
+def compiled_with(model: keras.Model) -> dict[str, Any]:
+    """The losses and metrics that `compile` was given, if it was called."""
+    weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+    given = {"loss": getattr(model, "loss", None), "loss_weights": weights}
+    return given | {"metrics": given_metrics(model)} if getattr(model, "compiled", False) else {}
+
+
+def insides_of(layer: keras.Layer) -> dict[str, Any]:
+    """A layer's own weights, and the layers right below it."""
+    weights = [*layer._trainable_variables, *layer._non_trainable_variables]
+    return {"weights": weights, "layers": list(layer._layers)}
+
+
+def wiring(model: keras.Model) -> list[Any]:
+    """For each node of a functional model: its class, the nodes that feed it, and its constants."""
+    by_depth = sorted(getattr(model, "_nodes_by_depth", {}).items(), reverse=True)
+    nodes = [node for _, level in by_depth for node in level]
+    numbers = {id(node): number for number, node in enumerate(nodes)}
+    return [
+        (
+            type(node.operation).__name__,
+            [numbers.get(id(parent)) for parent in node.parent_nodes],
+            [x for x in node.arguments._flat_arguments if isinstance(x, int | float)],
+        )
+        for node in nodes
+    ]
+
+
+def drawn_seeds(layer: keras.Layer) -> list[int]:
+    """The seeds that a layer's initializers have drawn for themselves, as they were given none."""
+    initializers = (x for x in vars(layer).values() if isinstance(x, keras.Initializer))
+    return [x.seed for x in initializers if getattr(x, "_init_seed", 0) is None]
+
+
+def is_taping() -> bool:
+    """Whether a `tf.GradientTape` is recording."""
+    return bool(record.could_possibly_record())
 
 
 def direction_of(metric: keras.Metric) -> str | None:

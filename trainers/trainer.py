@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,23 +12,30 @@ import tensorflow as tf
 from checkpointing import Keep
 from checkpointing.internal import Inventory
 from summaries import SummaryWriter
+from trainers.changes import hyperparameters, identify
 from trainers.checks import explain
 from trainers.checks.finite import first_bad_result
 from trainers.engine.placement import Placement
 from trainers.engine.strategies import place
 from trainers.errors import NonFiniteError
 from trainers.loop import Loop
-from trainers.observers import Evaluate, Observers, require_callable
+from trainers.observers import Evaluate, Observers, by_prefix, require_callable
 from trainers.replay import Replay, Start
 from trainers.report import Hook, Report
+from trainers.run import lineage, naming
 from trainers.run.console import format_results
+from trainers.run.folder import RunFolder
+from trainers.run.identity import Identity
 from trainers.run.record import OWN, Record
 from trainers.run.run import Options, Run
 from trainers.run.schedule import Cadence, Due, Target, check_count
+from trainers.run.settings import as_json
 from trainers.running_metrics import RunningMetrics, directions
 from trainers.seeding import current_seed, keeping_generators
 from trainers.sources import open_source
+from trainers.sources.reach import Reach
 from trainers.stepper import Stepper, new_run
+from trainers.watch.description import Description
 
 
 class Trainer:
@@ -38,7 +46,8 @@ class Trainer:
         data: `Arrays`, a `tf.data.Dataset`, a loader or another re-iterable of batches, a function
             from the epoch number to one of those, or None for a step that needs no data.
         state: Everything that the step changes, by name, as `CheckpointManager` takes it.
-        logdir: The run's folder or URL. None trains without writing.
+        logdir: The run's folder or URL. None trains without writing. `{id}` in it becomes a
+            digest of what the run computes.
         evaluate: Returns a dict of scalars, as an `Evaluator` does. A dict of such callables puts
             each one's results under its name, as in `test/loss`.
         hooks: Called with a `Report` at log and evaluation steps. A hook's `state_dict` is saved,
@@ -51,14 +60,15 @@ class Trainer:
         strategy: The `tf.distribute.Strategy` in whose scope the state was made.
         peer_timeout: Under parameter servers, the seconds to wait for a task that is silent.
         config: A dict or dataclass of the settings that define the run.
-        allow_changes: Resume although the config, the mode or the seed has changed. An optimizer
-            or a hook that the checkpoint does not fit then starts afresh.
+        allow_changes: Resume although the program, the data or a setting has changed. An
+            optimizer or a hook that the checkpoint does not fit then starts afresh.
         allow_non_finite: Keys of the step's results, or of the state's variables, that
             may be NaN or infinite.
         quiet: Print nothing.
 
     Attributes:
         state: As given.
+        logdir: The run's folder or URL, with `{id}` filled in.
         rng: A `tf.random.Generator` for the step, made from the run's seed and saved with it.
         step_tensor: An int64 variable that holds N during update N.
         writer: The writer of `train/`.
@@ -102,17 +112,24 @@ class Trainer:
             raise ValueError(f"The name {OWN!r} in state is the Trainer's own; choose another.")
         self._exempt = [allow_non_finite] if isinstance(allow_non_finite, str) else allow_non_finite
         cadence = Cadence(log_every, evaluate_every, save_every)
-        options = Options(logdir, cadence, keep, config, allow_changes, quiet)
+        hooks = list(hooks)
+        for name, values in {"evaluate": by_prefix(evaluate).values(), "hooks": hooks}.items():
+            for value in values:
+                require_callable(name, value)
+        script = Script(train_step, data, state, by_prefix(evaluate), hooks)
+        family = "" if logdir is None else RunFolder(logdir).absolute
+        if logdir is not None and naming.has_id(logdir):
+            logdir = script.folder(logdir, family, [as_json(config), mode, current_seed()])
+        self.logdir = None if logdir is None else os.path.expanduser(logdir)
+        options = Options(logdir, cadence, keep, config, allow_changes, quiet, family)
         placement = place(strategy, mode, peer_timeout)
         self._run = run = new_run(
             options,
             mode,
             placement,
-            lambda console: open_source(data, current_seed(), console, placement.own_rows),
+            lambda listener: open_source(data, current_seed(), listener, placement.own_rows),
         )
-        self._program = program = TrainerProgram(
-            train_step, state, evaluate, hooks, run, placement, self._exempt
-        )
+        self._program = program = TrainerProgram(script, run, placement, self._exempt)
         self._stepper = stepper = program.stepper
         self._loop = Loop(run, stepper, program)
         self._replay = Replay(run, stepper, program, self._loop)
@@ -141,8 +158,9 @@ class Trainer:
 
         Raises:
             NonFiniteError: A result or a trainable variable is NaN or infinite.
-            TrainingError: The run in `logdir` does not fit this Trainer, or the step does
-                something that could not be resumed.
+            ChangedError: The run in `logdir` has another program, other data or other settings.
+            TrainingError: The run is beyond this target, or the step does something that could
+                not be resumed.
         """
         try:
             self._loop.train(Target(steps, epochs), max_seconds, reopen)
@@ -191,24 +209,53 @@ class Trainer:
             )
 
 
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """The user's part of a Trainer. The evaluators go by the prefix of their results."""
+
+    step: Callable
+    data: Any
+    state: Mapping[str, Any]
+    evaluators: dict[str, Any]
+    hooks: list[Hook]
+
+    @functools.cached_property
+    def steering_hooks(self) -> dict[str, Hook]:
+        return identify.steering(self.hooks, self.step, self.state, self.data)
+
+    def describe(self) -> Description:
+        evaluators = {f"evaluate {k}".rstrip(" /"): x for k, x in self.evaluators.items()}
+        step = {"train_step": self.step}
+        return identify.describe_program(
+            self.state, step, self.data, evaluators, self.steering_hooks
+        )
+
+    def folder(self, logdir: str | os.PathLike[str], family: str, settings: list) -> str:
+        """Fills in `{id}`. A later stage of a script gets the folder of its first."""
+        inventory = Inventory(self.state)
+        if earlier := lineage.earlier_call(family, inventory.variables.values()):
+            return earlier.folder.location
+        identity = Identity(self.describe(), identify.start_of(inventory))
+        return naming.fill_in(logdir, identity, [settings, hyperparameters.settings(inventory)])
+
+
 class TrainerProgram:
     """The `Program` of a Trainer: the user's step, and after it the evaluation and the hooks."""
 
+    has_stages = True
     has_diverged = False  # A result that is not finite raises at once.
+    has_restored_values = False
 
     def __init__(
-        self,
-        train_step: Callable,
-        state: Mapping[str, Any],
-        evaluate: Evaluate | Mapping[str, Evaluate] | None,
-        hooks: Iterable[Hook],
-        run: Run,
-        placement: Placement,
-        exempt: Collection[str],
+        self, script: Script, run: Run, placement: Placement, exempt: Collection[str]
     ) -> None:
-        self._run, self._exempt = run, exempt
+        train_step, state, self.describe = script.step, script.state, script.describe
+        self._script, self._run, self._exempt = script, run, exempt
+        others = [train_step, *script.evaluators.values(), *script.hooks]
+        if run.source.places and Reach(*others).uses_global_generators:
+            run.source.take_turns()
         self.stepper = stepper = Stepper(train_step, state, self._own_state, run, placement, exempt)
-        self.observers = observers = Observers(evaluate, hooks, run, stepper)
+        self.observers = observers = Observers(script.evaluators, script.hooks, run, stepper)
         self._metrics = RunningMetrics(
             train_step, "train_step", lambda: stepper.inventory().parts.values()
         )
@@ -221,6 +268,13 @@ class TrainerProgram:
     def _own_state(self) -> dict[str, Any]:
         return {"hooks": self.observers.hook_states(), "metrics": self._metrics.compiled}
 
+    def follow(self) -> None:
+        if self._run.checkpoints.folder:
+            self.observers.follow(self._script.steering_hooks.values())
+
+    def changes(self, record: Record) -> list[str]:
+        return []
+
     @contextlib.contextmanager
     def starting(self, record: Record | None) -> Iterator[None]:
         if record is None:
@@ -228,7 +282,7 @@ class TrainerProgram:
         yield
 
     def prepare(self) -> None:
-        self.stepper.tracer.prepare(self.stepper.state)
+        self.stepper.prepare()
         self._metrics.follow(self.stepper.engine.function)
         self._start.keep()
 

@@ -1,5 +1,7 @@
 """The Trainer says so when a resume cannot be exact."""
 
+import io
+
 import keras
 import numpy as np
 import pytest
@@ -84,9 +86,13 @@ def test_an_object_with_a_state_dict_answers_for_its_variables():
     assert trainer.train(steps=3).train == {"n": 2}
 
 
-def test_a_draw_that_a_trace_fixes_gets_a_replacement():
-    with pytest.warns(ResumeWarning, match="default_rng"):
-        Trainer(lambda: {"x": np.random.rand()}, None, {}).train(steps=1)
+def test_a_draw_that_a_trace_fixes_is_the_same_after_a_restart(tmp_path):
+    def train(steps):
+        np.random.seed(steps)
+        with pytest.warns(UserWarning, match="Draw with tf.random"):
+            return Trainer(lambda: {"x": np.random.rand()}, None, {}, logdir=tmp_path).train(steps)
+
+    assert train(1).train == train(2).train
 
 
 def test_another_library_version_is_reported(tmp_path, monkeypatch):
@@ -103,16 +109,17 @@ def test_another_library_version_is_reported(tmp_path, monkeypatch):
 def test_assert_resumable_names_the_first_difference(changes, message):
     def make(logdir):
         set_seed(0)
-        w, calls = tf.Variable(0.0), []  # The list is state that nobody saves.
+        w, calls = tf.Variable(0.0), io.BytesIO()  # Nobody can save what is in a file.
 
         def train_step():
-            calls.append(None)
-            w.assign_add(len(calls) if changes == "w" else 1)
-            return {"count": len(calls)}
+            calls.write(b".")
+            w.assign_add(calls.tell() if changes == "w" else 1)
+            return {"count": calls.tell()}
 
-        return Trainer(train_step, None, {"w": w}, logdir=logdir, log_every=2, mode="eager")
+        options = {"log_every": 2, "mode": "eager", "allow_changes": True}
+        return Trainer(train_step, None, {"w": w}, logdir=logdir, **options)
 
-    with pytest.warns(ResumeWarning), pytest.raises(AssertionError, match=message):
+    with pytest.raises(AssertionError, match=message):
         assert_resumable(make, steps=8, stops=[4])
 
 
@@ -132,7 +139,7 @@ def test_the_audit_does_not_depend_on_what_its_caller_is_named():
     def build():
         Trainer(lambda: {"x": np.random.rand()}, None, {}).train(steps=1)
 
-    with pytest.warns(ResumeWarning, match="only while it is traced"):
+    with pytest.warns(UserWarning, match="only while it is traced"):
         build()
 
 

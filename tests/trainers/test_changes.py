@@ -11,7 +11,7 @@ import tensorflow as tf
 from checkpointing import Keep, MismatchError
 from summaries import read_run
 from tests.support.toy import ROWS, steps_of, toy, weights
-from trainers import Arrays, EarlyStopping, Evaluator, Trainer, set_seed
+from trainers import Arrays, ChangedError, EarlyStopping, Evaluator, Trainer, set_seed
 from trainers.run import schedule
 from trainers.testing import curve_differences
 
@@ -78,7 +78,7 @@ def test_a_new_rate_is_used_and_a_lowered_one_is_kept(tmp_path, capsys):
 
 def test_a_rate_in_a_variable_of_ones_own_follows_the_same_rule(tmp_path):
     def train(steps, given):
-        rate, w = tf.Variable(given), tf.Variable(given)
+        rate, w = tf.Variable(given), tf.Variable(1.0)
         Trainer(
             lambda: {"w": w.assign_add(rate)}, None, {"rate": rate, "w": w}, logdir=tmp_path
         ).train(steps)
@@ -148,7 +148,10 @@ def test_thawing_equals_an_optimizer_that_was_built_for_every_layer():
 
 def test_a_layer_that_the_restarted_program_thaws_trains(tmp_path, capsys):
     job(tmp_path, lambda: Adam(0.1)).train(4)
-    thawed, unbroken = job(tmp_path, lambda: Adam(0.1)), job(None, lambda: Adam(0.1))
+    thawed, unbroken = (
+        job(tmp_path, lambda: Adam(0.1), allow_changes=True),
+        job(None, lambda: Adam(0.1)),
+    )
     thawed.body.trainable = True
     thawed.train(12)
     staged_thaw(unbroken)
@@ -209,7 +212,7 @@ def test_a_stage_with_another_optimizer_survives_a_restart(tmp_path):
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_another_optimizer_starts_afresh_if_that_is_allowed(mode, tmp_path, capsys):
     job(tmp_path, lambda: SGD(0.1, 0.9), mode=mode).train(6)
-    with pytest.raises(MismatchError, match="allow_changes=True"):
+    with pytest.raises(ChangedError, match="optimizer was SGD, and is now Adam"):
         job(tmp_path, lambda: Adam(0.01), mode=mode).train(12)
 
     changed = job(tmp_path, lambda: Adam(0.01), allow_changes=True, mode=mode)
@@ -227,7 +230,7 @@ def test_another_optimizer_starts_afresh_if_that_is_allowed(mode, tmp_path, caps
 def test_hooks_may_come_and_go_but_a_model_must_fit(tmp_path, capsys):
     stopping = {"hooks": [EarlyStopping("loss", 99)]}
     job(tmp_path).train(2)
-    with pytest.raises(MismatchError, match="EarlyStopping"):
+    with pytest.raises(ChangedError, match="EarlyStopping is new"):
         job(tmp_path, **stopping).train(4)
     job(tmp_path, allow_changes=True, **stopping).train(4)
     job(tmp_path, allow_changes=True).train(6)

@@ -6,7 +6,6 @@ Jobs that differ in their data are in `sources/test_jobs.py`.
 import itertools
 import random
 import re
-import warnings
 
 import keras
 import numpy as np
@@ -14,7 +13,15 @@ import pytest
 import tensorflow as tf
 
 from tests.support.toy import ROWS, rows, shuffled
-from trainers import Arrays, Evaluator, ReduceLROnPlateau, ResumeWarning, Trainer, set_seed
+from trainers import (
+    Arrays,
+    Evaluator,
+    ReduceLROnPlateau,
+    ResumeWarning,
+    Trainer,
+    TrainingError,
+    set_seed,
+)
 from trainers.testing import assert_resumable
 
 JOBS = {}
@@ -305,48 +312,27 @@ job("a hook that saves its count", lambda: {"hooks": [SavedPatient()]})
 job("a hook that only collects", lambda: history(reads=False))
 job("an evaluation with its own generator", evaluation_with_a_generator)
 
+job("an unsaved generator", lambda: generator(saved=False), "eager")
 job(
-    "np.random in a trace",
-    noisy(lambda: np.random.rand()),
-    told="np.random only while it is traced",
-)
-job("random in a trace", noisy(lambda: random.random()), told="random only while it is traced")
-job("a generator in a trace", lambda: generator(saved=True), told="rng only while it is traced")
-job("an unsaved generator", lambda: generator(saved=False), "eager", "rng, which the state lacks")
-job(
-    "host generators beside the data's threads",
+    "host generators beside the data",
     lambda: {"noise": on_the_host, "data": drawing_data()},
     "eager",
-    "while the data runs Python",
 )
-job(
-    "a callback beside the data's threads",
-    lambda: {"noise": called_back, "data": drawing_data()},
-    told="while the data runs Python",
-)
-job(
-    "an unsaved variable that a hook changes",
-    lambda: hooked_variable(saved=False),
-    "eager graph",
-    r"A hook changes beta \(\)",
-)
-job("a number in a trace", lambda: attribute(1.0, "step"), told="module/temperature in Python")
-job("an array", lambda: attribute(np.ones(3), "step"), "eager", "changes module/temperature")
-job("a hooked array", lambda: attribute(np.ones(3), "hook"), told="A hook changes module/temp")
-job("an object in a trace", lambda: epsilon("step"), told="changes epsilon in Python")
-job("a hook that counts", lambda: {"hooks": [Patient()]}, told="A hook changes Patient.waited")
-job("a hook that reads its history", lambda: history(reads=True), told="A hook changes losses")
-job("a hook with its own generator", hook_with_a_generator, told="A hook changes rng")
-job("a dict that a hook changes", hooked_dict, told="A hook changes settings.beta")
-job(
-    "a second dataset",
-    lambda: second_iterator(iter(tf.data.Dataset.counter())),
-    "eager graph",
-    "an iterator of its own",
-)
-job("a second iterator", lambda: second_iterator(itertools.count()), "eager", "iterator of its own")
-job("a mutable table", mutable_table, "eager graph", "mutable lookup table")
-job("a function that was traced before", traced_before, "eager graph", "traced before")
+job("a callback beside the data", lambda: {"noise": called_back, "data": drawing_data()})
+job("an array", lambda: attribute(np.ones(3), "step"), "eager")
+job("a hooked array", lambda: attribute(np.ones(3), "hook"))
+job("a hook that counts", lambda: {"hooks": [Patient()]})
+job("a hook that reads its history", lambda: history(reads=True))
+job("a hook with its own generator", hook_with_a_generator)
+job("a dict that a hook changes", hooked_dict)
+job("a Python counter", counter, "eager")
+job("a function that was traced before", traced_before)
+
+job("np.random in a trace", noisy(lambda: np.random.rand()), told="np.random only while it is")
+job("random in a trace", noisy(lambda: random.random()), told="random only while it is traced")
+job("a generator in a trace", lambda: generator(saved=True), told="rng only while it is traced")
+
+job("a function that was traced before the eager step", traced_before, "eager", "traced before")
 job(
     "a box that ignores the seed",
     noisy(lambda: tf.image.sample_distorted_bounding_box([999, 999, 3], [[[0, 0, 1, 1]]])[1][0]),
@@ -354,7 +340,25 @@ job(
     "ignores the global seed",
 )
 job("sampled softmax", noisy(sampled_softmax), told="pass sampled_values")
-job("a Python counter", counter, "eager", r"at step 8, train/loss was \S+ and is now")
+
+job(
+    "refused: an unsaved variable that a hook changes",
+    lambda: hooked_variable(saved=False),
+    "eager graph",
+    r"A hook changes beta \(\)",
+)
+job("refused: a number", lambda: attribute(1.0, "step"), told="module/temperature in Python")
+job("refused: an object", lambda: epsilon("step"), told="changes epsilon in Python")
+job(
+    "refused: a second dataset",
+    lambda: second_iterator(iter(tf.data.Dataset.counter())),
+    "eager graph",
+    "an iterator of its own",
+)
+job("refused: an iterator", lambda: second_iterator(itertools.count()), "eager", "iterator of its")
+job("refused: a mutable table", mutable_table, "eager graph", "mutable lookup table")
+
+TOLD = [name for name, (*_, told) in JOBS.items() if told]
 
 
 def maker(name):
@@ -376,15 +380,20 @@ def test_the_job_resumes_exactly_with_no_warning(name):
     assert_resumable(maker(name), steps=11, stops=[5, 7])
 
 
-@pytest.mark.parametrize("name", [name for name, (*_, told) in JOBS.items() if told])
-def test_the_job_is_told_why_it_differs(name):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ResumeWarning)
-        if "in a trace" in name:  # The fault is a value that stands still, restart or not.
-            maker(name)(None).train(steps=1)
-        else:
-            with pytest.raises(AssertionError, match="differs"):  # Or the warning would be false.
-                assert_resumable(maker(name), steps=11, stops=[7])
+@pytest.mark.parametrize("name", [name for name in TOLD if "refused" in name])
+def test_the_first_attempt_is_refused(name, tmp_path):
+    with pytest.raises(TrainingError, match=JOBS[name][2]):
+        maker(name)(tmp_path).train(steps=11)
 
-    first = next(str(w.message) for w in caught if w.category is ResumeWarning)
-    assert re.search(JOBS[name][2], first), first
+
+@pytest.mark.parametrize("name", [name for name in TOLD if "in a trace" in name])
+def test_a_draw_in_a_trace_is_pointed_out_and_resumes_exactly(name):
+    with pytest.warns(UserWarning, match=JOBS[name][2]):
+        assert_resumable(maker(name), steps=11, stops=[7])
+
+
+@pytest.mark.parametrize("name", [x for x in TOLD if not re.search("refused|in a trace", x)])
+def test_the_job_is_told_why_chance_makes_it_differ(name):
+    warns = pytest.warns(ResumeWarning, match=JOBS[name][2])
+    with warns, pytest.raises(AssertionError, match="differs"):  # Or the warning would be false.
+        assert_resumable(maker(name), steps=11, stops=[7])

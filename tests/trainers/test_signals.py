@@ -73,6 +73,7 @@ def test_a_long_evaluation_is_abandoned_and_done_after_the_restart(at, ctrl_c, t
             if interrupt and step == at:
                 ctrl_c()
                 time.sleep(3600)
+                raise AssertionError("The evaluation was not abandoned.")
             return {"distance": abs(step - at)}
 
         trainer = toy(logdir, evaluate=evaluate, keep=Keep(last=1, best=1, metric="distance"))

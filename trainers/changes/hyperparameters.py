@@ -6,6 +6,7 @@ the program now gives one that it never gave before.
 
 import functools
 import inspect
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -27,6 +28,12 @@ _HOLDERS = (
     keras.optimizers.schedules.LearningRateSchedule,
 )
 _BOOKKEEPING = {"built", "compiled", "name", "stop_evaluating", "stop_predicting", "stop_training"}
+_RATE = re.compile(r"(^|[/_])(learning_rate|lr|rate)$")
+
+
+def is_rate(key: str) -> bool:
+    """Whether a variable is a learning rate, which a restarted script may set anew."""
+    return bool(_RATE.search(key))
 
 
 def attributes(inventory: Inventory, kinds: tuple = PLAIN) -> Values:
@@ -85,6 +92,13 @@ def assign(inventory: Inventory, values: Values) -> None:
             setattr(inventory.parts[owner], name, values[key])  # This may set those below it.
 
 
+def settings(inventory: Inventory) -> Values:
+    """The variables that the step cannot be training: rates, and others that are not trainable."""
+    knobs = _knobs(inventory)
+    keys = [key for key in knobs if is_rate(key) or not inventory.parts[key].trainable]
+    return {key: as_array(knobs[key].read_value()).item() for key in keys}
+
+
 def describe(before: Values, new: Values) -> str:
     """The changes as a phrase. A `trainable` speaks for those below it."""
 
@@ -124,6 +138,15 @@ class Hyperparameters:
         for key, value in self._edited.items():
             self._given[key].append(value)
         return Change(before, self._edited)
+
+    def new_values(self, inventory: Inventory, history: History) -> Values:
+        """The variables to which the program gives a value that a history does not know of."""
+        return {
+            key: value
+            for key, value in self._unsaved.items()
+            if key in inventory.variables and key in history["values"]
+            if not any(same(value, x) for x in (history["values"][key], *history["given"][key]))
+        }
 
     def resume(
         self, inventory: Inventory, history: History, first: Values, *, as_saved: bool

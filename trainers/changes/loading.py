@@ -23,6 +23,7 @@ class Loader:
 
     Args:
         classes: Those of the checkpoint's optimizers, by key.
+        hooks_may_differ: The run's identity has shown that such a hook only reports.
 
     Attributes:
         has_rebuilt: An optimizer has got new slots, so the step must be traced again.
@@ -34,21 +35,25 @@ class Loader:
         checkpoint: Checkpoint,
         state: Mapping[str, Any],
         classes: Mapping[str, str],
+        hooks_may_differ: bool,
     ) -> None:
+        self._hooks_may_differ = hooks_may_differ
         self._checkpoints, self._checkpoint = checkpoints, checkpoint
         self._state, self._classes = state, classes
         self._optimizers = optimizers.outermost(Inventory(state))
         self.has_rebuilt = False
 
-    def build_model(self, run_step: Callable[[], None]) -> None:
+    def build_model(self, run_step: Callable[[], None]) -> bool:
         """Runs an eager step and undoes it, if the model lacks variables that a step may make."""
-        if {None, _METRICS} & self._parts(self._checkpoints.mismatches(self._checkpoint, ())):
+        misfits = self._parts(self._checkpoints.mismatches(self._checkpoint, ()))
+        if lacks := not misfits.isdisjoint([None, _METRICS]):
             before = Snapshot(self._state)
             unbuilt = [optimizer for optimizer in self._optimizers.values() if not optimizer.built]
             run_step()
             before.restore(writers=False)
             for optimizer in unbuilt:
                 optimizers.unbuild(optimizer)
+        return lacks
 
     def load(self, *, may_differ: bool) -> list[str]:
         """If `may_differ`, leaves out the optimizers and hooks that do not fit, and names them."""
@@ -60,6 +65,8 @@ class Loader:
         misfits = self._parts(self._checkpoints.mismatches(self._checkpoint, skip))
         if _METRICS in misfits:
             skip.append(_METRICS)  # They only report, and start again with each epoch.
+        if self._hooks_may_differ:
+            skip += [part for part in misfits if part and part.startswith(_HOOKS)]
 
         # An optimizer may have been built for other variables, as when a layer has thawed since.
         # Without its slots, it is built as the checkpoint has it, and then takes on the rest.

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -15,11 +14,15 @@ from summaries import SummaryWriter
 from trainers import tf_internals
 from trainers.changes import optimizers
 from trainers.changes.hyperparameters import PLAIN, Values, attributes
-from trainers.checks.audit import Audit, is_saved
+from trainers.changes.identify import digest_of, step_places
+from trainers.checks.audit import Audit
 from trainers.engine.engine import Engine
-from trainers.engine.step import NAME
+from trainers.errors import TrainingError
+from trainers.graphs import Ops
+from trainers.op_seeds import STEP
 from trainers.results import as_array
 from trainers.run.console import Console
+from trainers.seeding import borrowing, current_seed, derive_seed, remember, seed_generators
 from trainers.sources import Source
 from trainers.watch.generators import drawing, global_generators, own_generators
 from trainers.watch.places import Place, find
@@ -53,11 +56,13 @@ class Tracer:
         self._step, self._engine, self._source, self._audit = step, engine, source, audit
         self._writer, self._console = writer, console
         self._places: list[Place] = []
+        self._plain_places: list[Place] = []
+        self._fixed_draws: Callable[[], None] | None = None
         self._seen: Values = {}  # Fingerprints, by a key of the state or a label of a place.
         self._holders: list[Any] = []  # The state's layers and modules.
         self._draws: list[list[str]] = []  # The generators that each trace has drawn from.
         self._scratch: set[str] = set()  # What tracing itself changes.
-        self._relays = self.is_ready = False
+        self._relays = self._has_forgotten = self.is_ready = False
         self._retraced_for_hooks = 0
         self.revision = 0
         self.is_compiled = engine.is_compiled
@@ -65,7 +70,11 @@ class Tracer:
 
     def prepare(self, state: Mapping[str, Any]) -> None:
         """Makes the step ready to run. An eager one is audited at its next call."""
-        self._places = find(self._step)
+        inventory = Inventory(state)
+        self._places = [
+            x for x in step_places(self._step, inventory) if not _is_keyed(x, inventory)
+        ]
+        self._plain_places = [x for x in self._places if isinstance(x.get(), PLAIN)]
         if self._engine.is_compiled:
             self._trace(state)
         if self._engine.calls_python:
@@ -100,7 +109,7 @@ class Tracer:
 
     def invalidate(self) -> None:
         """Has the step, and the evaluation, traced again before they next run."""
-        if called := [name for name in self._audit.called if NAME not in name]:
+        if called := [name for name in self._audit.called if STEP not in name]:
             places = find(self._step, *self._audit.observers)
             tf_internals.forget_traces(called, [*(x.get() for x in places), *self._holders])
         self._engine.reset(self._tracing)
@@ -121,98 +130,98 @@ class Tracer:
     def notice_steps(self, inventory: Inventory) -> None:
         """Takes in what the step's Python has changed, which needs no new trace."""
         if self._engine.calls_python and self.is_ready:
-            changed = [key for key in self._update(inventory) if "/" in key]
-            self.warn_if_unsaved("train_step", changed, inventory)
+            self._update(inventory)
 
     def notice_observer(self, who: str, state: Mapping[str, Any], inventory: Inventory) -> None:
         """Acts on what an evaluation or the hooks have changed."""
         if changed := self.notice(state, inventory):
-            self.warn_if_unsaved(who, changed, inventory)
-            self.trace_again(who, changed[0])
-
-    def trace_again(self, who: str, name: str) -> None:
-        """For a value that code between steps has changed. Warns once that has become a habit."""
-        self.invalidate()
-        self._retraced_for_hooks += self._engine.is_compiled
-        if self._retraced_for_hooks == _MANY_TRACES:
+            self._retraced_for_hooks += self._engine.is_compiled
+        if changed and self._retraced_for_hooks == _MANY_TRACES:
             self._console.warn(
-                f"{who} keeps changing {name}, and each time the step is traced again, which is "
-                "slow. Keep that value in a tf.Variable in the state, or a keras.Variable.",
+                f"{who} keeps changing {changed[0]}, and each time the step is traced again, "
+                "which is slow. Keep it in a tf.Variable in the state, or a keras.Variable.",
                 UserWarning,
             )
 
-    def warn_if_unsaved(
-        self, who: str, changed: list[str], inventory: Inventory, own: Sequence[Place] = ()
-    ) -> None:
-        """`changed` are keys of the state, or labels of the step's places or of `own`."""
-        places = {place.label: place for place in (*self._places, *own)}
-        plain = attributes(inventory)
-        kept = {
-            (id(inventory.parts[key.rpartition("/")[0]]), key.rpartition("/")[2]) for key in plain
-        }
-        for key in changed:
-            if place := places.get(key):
-                is_plain = place.owners and (id(place.owners[-1]), place.name) in kept
-                is_kept = is_plain or is_saved(place, inventory)
-            else:
-                is_kept = key in plain or key.rpartition("/")[0] in inventory.objects
-            if not is_kept:
-                self._console.warn(
-                    f"{who} changes {key}, which no checkpoint holds, so a restart loses that. "
-                    "Keep it in the state, as a tf.Variable or as a field of a dataclass."
-                )
+    def values_at_a_glance(self) -> list[Any]:
+        """The numbers and texts outside the state that the step reads."""
+        return [place.get() for place in self._plain_places]
 
-    def describe_step(self) -> list[Any]:
-        """The step's own code and the floats that it names, to tell a program that was edited."""
-        function = inspect.unwrap(getattr(self._step, "python_function", self._step))
-        floats = [(x.label, x.get()) for x in self._places if isinstance(x.get(), float)]
-        return [_code(function.__code__) if hasattr(function, "__code__") else None, sorted(floats)]
+    def digest(self, inventory: Inventory) -> str | None:
+        """That of the latest trace, unless it runs Python, whose code no graph shows."""
+        function, own = self._engine.function, self._audit.own
+        return (
+            None if self._engine.calls_python else function and digest_of(function, inventory, own)
+        )
 
     def _trace(self, state: Mapping[str, Any]) -> None:
         """Setting up, as in building a layer, draws or changes a value in the first trace alone.
 
         So where a trace does that, a second one tells whether the step means to do it every time.
         """
-        suspects: set[str] = set()
-        for is_repeat in (False, True):
-            before = self._read_saved(state)
-            graph, ops = self._engine.trace(self._source.batch_spec())
-            self._audit.read_graph(state, graph, ops)
-            changed = set(differences(before, self._read_saved(state)))
-            self._scratch |= changed
-            drawn_from = self._draws[-1] if self._draws else []
-            if is_repeat or len(self._draws) > 1:  # TensorFlow repeats a trace that made variables.
-                self._warn_of_python(sorted(suspects & changed), drawn_from)
-                drawn_from = []
-            suspects = {key for key in changed if not isinstance(before[key], bool | str | None)}
-            wants_writer = ops.drops_summaries and not self._relays and self._start_relay()
-            if is_repeat or not (suspects or drawn_from or wants_writer):
-                break
+        changed, ops = self._trace_once(state)
+        wants_writer = ops.drops_summaries and not self._relays and self._start_relay()
+        # TensorFlow itself repeats a trace that has made variables.
+        has_drawn = len(self._draws) == 1 and self._draws[-1] and not self._fixed_draws
+        if wants_writer or changed or has_drawn:
             self.invalidate()
+            changed &= self._trace_once(state)[0]
+        if self._draws and self._draws[-1] and not self._fixed_draws:
+            self._fix_draws(self._draws[-1])
+            self.invalidate()
+            self._trace_once(state)
+        if changed:
+            self._refuse_if_traces_differ(state, min(changed))
+
+    def _trace_once(self, state: Mapping[str, Any]) -> tuple[set[str], Ops]:
+        """Returns the keys of the numbers and arrays in the state that tracing has changed."""
+        before = self._read_saved(state)
+        graph, ops = self._engine.trace(self._source.batch_spec())
+        if self._audit.has_old_draws(ops) and not self._has_forgotten:
+            self._has_forgotten = True  # Traced again, they can be seeded.
+            self._audit.called |= ops.called
+            self.invalidate()
+            graph, ops = self._engine.trace(self._source.batch_spec())
+        self._audit.read_graph(state, graph, ops)
+        changed = set(differences(before, self._read_saved(state)))
+        self._scratch |= changed
+        return {key for key in changed if not isinstance(before[key], bool | str | None)}, ops
+
+    def _refuse_if_traces_differ(self, state: Mapping[str, Any], key: str) -> None:
+        before = self.digest(Inventory(state))
+        self.invalidate()
+        self._trace_once(state)
+        if self.digest(Inventory(state)) != before:
+            raise TrainingError(
+                f"train_step changes {key} in Python, which runs only while the step is traced, "
+                "so the value does not change with each step, and a restart would get another.",
+                'Keep it in a tf.Variable, or use mode="eager" (run_eagerly=True under fit).',
+            )
+
+    def _fix_draws(self, labels: list[str]) -> None:
+        """Has every trace draw the same numbers, whenever it happens."""
+        self._fixed_draws = remember(own_generators(self._places).values())
+        self._console.warn(
+            f"train_step draws from {labels[0]} only while it is traced, so every step gets the "
+            "same number. Draw with tf.random or keras.random, or run the step eagerly.",
+            UserWarning,
+        )
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         """Goes around each run of a compiled step's Python."""
         in_doubt = self._places if self._source.runs_python else None
-        generators = global_generators(used_in=in_doubt) | own_generators(self._places)
-        relay = self._writer.as_default() if self._relays else contextlib.nullcontext()
-        with relay, drawing(generators) as drawn_from:
+        shared, own = global_generators(used_in=in_doubt), own_generators(self._places)
+        with contextlib.ExitStack() as stack:
+            if self._relays:
+                stack.enter_context(self._writer.as_default())
+            if self._fixed_draws:
+                stack.enter_context(borrowing([*shared.values(), *own.values()]))
+                seed_generators(derive_seed(current_seed(), "trace"), shared.values())
+                self._fixed_draws()
+            drawn_from = stack.enter_context(drawing(shared | own))
             yield
         self._draws.append(drawn_from)
-
-    def _warn_of_python(self, changed: list[str], drawn_from: list[str]) -> None:
-        for label in drawn_from:
-            self._console.warn(
-                f"train_step draws from {label} only while it is traced, so the number is fixed "
-                "until a restart. Draw with tf.random or, in eager mode, from np.random or an "
-                "np.random.default_rng(seed) that is in the state."
-            )
-        for key in changed:
-            self._console.warn(
-                f"train_step changes {key} in Python, which runs only while the step is traced, "
-                "so it does not change with each step. Keep it in a tf.Variable, or use "
-                'mode="eager".'
-            )
 
     def _start_relay(self) -> bool:
         self._relays = self._engine.can_reach_host
@@ -258,6 +267,13 @@ class Tracer:
         return values | {k: v for k, v in snapshot.documents.items() if k not in others}
 
 
+def _is_keyed(place: Place, inventory: Inventory) -> bool:
+    """Whether it is a layer's plain attribute, which is followed under its key in the state."""
+    is_held = place.owners and isinstance(place.owners[-1], keras.Layer | keras.Optimizer)
+    is_plain = is_held and isinstance(place.get(), PLAIN + _ARRAYS)
+    return bool(is_plain) and any(part is place.owners[-1] for part in inventory.parts.values())
+
+
 def _is_small_array(value: Any) -> bool:
     """A large one that a step names is its data."""
     return isinstance(value, np.ndarray) and value.size <= 4096
@@ -270,8 +286,3 @@ def _fingerprints(values: Values) -> Values:
         for key, value in values.items()
         if not tf.is_symbolic_tensor(value)
     }
-
-
-def _code(code: Any) -> list[Any]:
-    constants = [_code(c) if inspect.iscode(c) else c for c in code.co_consts]
-    return [code.co_code, code.co_names, [c for c in constants if not isinstance(c, frozenset)]]

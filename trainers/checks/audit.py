@@ -11,17 +11,21 @@ import tensorflow as tf
 from checkpointing.internal import Inventory
 from trainers import tf_internals
 from trainers.errors import TrainingError
-from trainers.graphs import Ops, components, is_write, written_inputs, written_variables
+from trainers.graphs import (
+    Ops,
+    components,
+    is_write,
+    stateful_draws,
+    written_inputs,
+    written_variables,
+)
+from trainers.run.outside import has_index
 from trainers.sources import Source
 from trainers.sources.reach import Reach
-from trainers.watch.generators import drawing, global_generators, own_generators
+from trainers.watch.generators import drawing, global_generators
 from trainers.watch.places import Place
-from trainers.watch.values import attributes, contents
+from trainers.watch.values import attributes, contents, is_helper
 
-_STATEFUL_RANDOM = re.compile(
-    r"Random(?!Dataset|IndexShuffle|GammaGrad)|Multinomial|(Parameterized)?TruncatedNormal"
-    r"|SampleDistorted|.*CandidateSampler"
-)
 _TABLE_WRITE = re.compile(r"LookupTable(Insert|Remove)")
 _NAMES_SHOWN = 8
 
@@ -34,15 +38,19 @@ class Audit:
 
     Args:
         own: The variables that the Trainer sets by itself.
+        can_restart: The run has a folder. Without one, nothing can be lost.
 
     Attributes:
         written: The variables that the step was seen to change.
         called: The names of the compiled functions that it, evaluations and hooks have called.
     """
 
-    def __init__(self, own: list[tf.Variable], source: Source, warn: Callable[[str], None]) -> None:
-        self._own, self._source = own, source
-        self._warn = warn
+    def __init__(
+        self, own: list[tf.Variable], source: Source, warn: Callable[[str], None], can_restart: bool
+    ) -> None:
+        self.own, self._source = own, source
+        self._warn, self._can_restart = warn, can_restart
+        self._state: Mapping[str, Any] = {}
         self._read: dict[int, tf.Tensor] = {}  # The handles of the step's variables, by id.
         self._checked: set[str] = set()  # Functions that evaluations and hooks have called.
         self._global_generators: dict[str, dict[str, Any]] = {}  # By who names them.
@@ -58,8 +66,13 @@ class Audit:
     def observers(self) -> list[Callable]:
         return [observer for group in self._observers.values() for observer in group]
 
+    def has_old_draws(self, ops: Ops) -> bool:
+        """Whether a function that was traced earlier has random ops, which could not be seeded."""
+        return bool(ops.called) and bool(stateful_draws(ops.used_types))
+
     def read_graph(self, state: Mapping[str, Any], graph: tf.Graph, ops: Ops) -> None:
         """Checks a compiled step by its graph, which shows every branch."""
+        self._state = state
         self._read = {id(c.handle): c.handle for v in graph.variables for c in components(v)}
         self.called |= ops.called
         self._check_ops("train_step", ops.types, ops.used_types)
@@ -68,6 +81,7 @@ class Audit:
     @contextlib.contextmanager
     def eager_step(self, state: Mapping[str, Any]) -> Iterator[None]:
         """Checks an eager step, which may not be traceable, by what one call inside does."""
+        self._state = state
         with _recording() as seen:
             yield
         self._read = seen.handles
@@ -83,19 +97,13 @@ class Audit:
     def python_in_step(self, state: Mapping[str, Any], places: list[Place]) -> Iterator[None]:
         """Checks the Python that one call of a step runs, eagerly or through `numpy_function`."""
         shared = global_generators(used_in=places) if self._source.runs_python else {}
-        with drawing(shared) as modules, drawing(own_generators(places)) as drawn_from:
+        with drawing(shared) as modules:
             yield
         self._check_shared_draws("train_step", modules)
         inventory = Inventory(state)
         for place in places:
-            if place.label in drawn_from and not is_saved(place, inventory):
-                self._warn(
-                    f"train_step draws from {place.label}, which the state lacks, so its "
-                    "sequence starts again after a restart. Add it to the state."
-                )
-            is_iterated = isinstance(place.get(), Iterator) and "next" in place.names
-            if is_iterated and not is_saved(place, inventory):
-                self._warn_of_iterator("train_step")
+            if is_advanced(place) and not (has_index(place.get()) or is_saved(place, inventory)):
+                self.refuse_iterator("train_step", place.label)
 
     @contextlib.contextmanager
     def observer(self, who: str, inventory: Inventory, data_runs_python: bool) -> Iterator[None]:
@@ -113,10 +121,7 @@ class Audit:
         # A variable that is first of all assigned is scratch space, unless the step reads it.
         kept = {key for key in seen.written if key in self._read or key not in seen.scratch}
         if who == HOOK and (lost := self._unsaved(seen.variables(kept), inventory)):
-            self._warn(
-                f"A hook changes {_names(lost)}, which the state lacks, so a restart loses that. "
-                "Add it to the state."
-            )
+            self._refuse(f"A hook changes {_names(lost)}, which the state lacks", "Add it there.")
 
     def _check_shared_draws(self, who: str, modules: Collection[str]) -> None:
         for name in sorted(modules):
@@ -133,7 +138,7 @@ class Audit:
         return ops.called
 
     def _check_ops(self, who: str, types: Collection[str], compiled: Collection[str]) -> None:
-        for op_type in sorted(filter(_STATEFUL_RANDOM.match, compiled)):
+        for op_type in stateful_draws(compiled):
             if op_type.endswith("Sampler"):
                 self._warn(
                     f"{who} uses {op_type}, which starts its sequence again after a restart. "
@@ -146,18 +151,30 @@ class Audit:
                     "after a restart. Let the Trainer call it first, or draw from trainer.rng."
                 )
         if any(t.startswith("IteratorGetNext") for t in types) and "MakeIterator" not in types:
-            self._warn_of_iterator(who)
+            self.refuse_iterator(who, "a dataset's")
         if any(map(_TABLE_WRITE.match, types)):
-            self._warn(
-                f"{who} changes a mutable lookup table, which no checkpoint holds. Keep the values "
-                "in a tf.Variable, or save the table's export() through an object with state_dict."
+            self._check_tables(who)
+
+    def refuse_iterator(self, who: str, label: str) -> None:
+        self._refuse(
+            f"{who} reads an iterator of its own ({label}), whose position cannot be saved",
+            "Join it to the run's data, as tf.data.Dataset.zip does, or index a list by the step.",
+        )
+
+    def _check_tables(self, who: str) -> None:
+        """An object with a state_dict is trusted to save the tables that it holds."""
+        inventory = Inventory(self._state)
+        held = contents([attributes(inventory.parts.get(key)) for key in inventory.objects])
+        if not any(hasattr(value, "export") and hasattr(value, "insert") for value in held):
+            self._refuse(
+                f"{who} changes a mutable lookup table, which no checkpoint holds",
+                "Keep the values in a tf.Variable, or put an object into the state that has the "
+                "table as an attribute, and whose state_dict returns its export().",
             )
 
-    def _warn_of_iterator(self, who: str) -> None:
-        self._warn(
-            f"{who} reads an iterator of its own, which starts again after a restart. Join it to "
-            "the Trainer's data, as tf.data.Dataset.zip does."
-        )
+    def _refuse(self, problem: str, remedy: str) -> None:
+        if self._can_restart:
+            raise TrainingError(f"{problem}, so a restart would lose that.", remedy)
 
     def _check_variables(self, state: Mapping[str, Any], written: list[tf.Variable]) -> None:
         self.written = written
@@ -175,11 +192,17 @@ class Audit:
             )
 
     def _unsaved(self, variables: list[tf.Variable], inventory: Inventory) -> list[tf.Variable]:
-        if lost := _without(variables, [*inventory.variables.values(), *self._own]):
+        if lost := _without(variables, [*inventory.variables.values(), *self.own]):
             # An object with a state_dict is trusted to save the variables that it holds.
             held = contents([attributes(inventory.parts.get(key)) for key in inventory.objects])
             lost = _without(lost, [variable for x in held for variable in _variables_of(x)])
         return [variable for variable in lost if not variable.name.startswith("summary_step")]
+
+
+def is_advanced(place: Place) -> bool:
+    """Whether it holds an iterator that its code takes items from."""
+    is_opaque = isinstance(value := place.get(), Iterator) and not is_helper(type(value))
+    return is_opaque and "next" in place.names and not hasattr(value, "state_dict")
 
 
 def is_saved(place: Place, inventory: Inventory) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from checkpointing.internal import Inventory
-from trainers.graphs import components
+from trainers.graphs import value_of
 from trainers.results import as_array
 
 _SMALL = 1 << 16
@@ -62,8 +62,7 @@ def _is_finite(variable: tf.Variable) -> bool:
     """Large tensors are checked on their own device. For small ones, NumPy is quicker."""
     if not (variable.dtype.is_floating or variable.dtype.is_complex):
         return True
-    copy = components(variable)[0]
-    value = tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
+    value = value_of(variable)
     if value.dtype.is_complex or value.shape.num_elements() < _SMALL:
         return bool(np.isfinite(as_array(value)).all())
     return bool(tf.reduce_all(tf.math.is_finite(value)))

@@ -22,6 +22,7 @@ COMMANDS = {
     "predict": "Use a trained run on new input",
     "benchmark": "Time a model in eager, graph and XLA mode",
     "runs": "Tabulate runs: hyperparameters, last and best values",
+    "show": "Print a run's attempts and changes, and whether it is exact",
     "export": "Write every scalar point as CSV, JSON lines or Parquet",
     "plot": "Draw curves into a PNG",
     "thin": "Copy logs that are too large to open, with fewer points",

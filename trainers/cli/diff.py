@@ -1,7 +1,6 @@
 """`stepkeeper diff`: where two runs part."""
 
 import collections
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
@@ -18,7 +17,7 @@ _MOST_LINES = 20
 
 @dataclass(frozen=True)
 class Flags:
-    """Compares two runs' settings, versions, curves and variables. Exits with 1 if any differ."""
+    """Compares two runs' settings, programs, curves and variables. Exits with 1 if any differ."""
 
     run: Run
     """The folder or URL of a run."""
@@ -34,17 +33,21 @@ def main(args: list[str]) -> int:
     flags = parse(Flags, args, "diff")
     report = diff(flags.run, flags.other, raw=flags.raw)
 
-    def section(title: str, lines: Mapping[str, str], otherwise: str = "") -> None:
+    def section(title: str, lines: Mapping[str, str] | list[str], otherwise: str = "") -> None:
+        if isinstance(lines, Mapping):
+            lines = [f"{name}: {how}" for name, how in lines.items()]
         if lines or otherwise:
             print(f"{title}:" if lines else otherwise)
-        shown = dict(itertools.islice(lines.items(), None if flags.all else _MOST_LINES))
-        for name, how in shown.items():
-            print(f"  {one_line(name)}: {one_line(how)}")
+        shown = lines if flags.all else lines[:_MOST_LINES]
+        for line in shown:
+            print(f"  {one_line(line)}")
         if more := len(lines) - len(shown):
             print(f"  and {more} more, which --all lists")
 
     section("Settings that differ", report.settings, "The settings are the same.")
     section("Versions that differ", report.versions)
+    section("From the first program to the second", report.program)
+    section("Changes on the way", report.changes)
     agree = " at the steps that both have" if report.unpaired else ""
     section(f"The curves part at step {report.parting}", report.curves, f"The curves agree{agree}.")
     unpaired = report.unpaired if flags.all else _grouped(report.unpaired)

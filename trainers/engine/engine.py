@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from trainers.engine.blocks import Block, CompiledLoop
 from trainers.engine.placement import Placement
-from trainers.engine.randomness import Randomness
 from trainers.engine.step import Scope, compile_step
 from trainers.graphs import Ops
+from trainers.randomness import Randomness
 from trainers.results import as_floats
 from trainers.sources.base import Batches, Source
 

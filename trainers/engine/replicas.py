@@ -1,11 +1,15 @@
 """Splits a global batch between replicas, and scales each one's loss by its share."""
 
 import contextlib
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+from trainers.errors import TrainingError
+from trainers.tf_internals import intercepting_ops, is_taping
 
 
 class _Replica(threading.local):
@@ -35,13 +39,39 @@ def replica_loss(loss: tf.Tensor) -> tf.Tensor:
 
 
 @contextlib.contextmanager
-def sharing(share: tf.Tensor) -> Iterator[_Replica]:
-    """Tells `replica_loss` which fraction of the global batch this thread's replica has."""
-    _replica.share, _replica.scaled = share, False
+def sharing(share: tf.Tensor, replicas: int) -> Iterator[None]:
+    """Tells `replica_loss` which fraction of the global batch this thread's replica has.
+
+    Raises:
+        TrainingError: The code inside differentiates a mean, and does not scale it.
+    """
+    _replica.share, _replica.scaled = share, replicas == 1
+    means: list[str] = []
+
+    def see(op_type: str, inputs: Sequence, outputs: Sequence, attrs: Any) -> None:
+        is_arithmetic = op_type in ("Mean", "Mul", "RealDiv", "DivNoNan")
+        if is_arithmetic and not _replica.scaled and is_taping() and outputs[0].shape.rank == 0:
+            _replica.scaled = op_type != "Mean" and _scales(inputs, replicas)
+            means.extend([op_type] * (op_type != "Mul"))
+
     try:
-        yield _replica
+        with intercepting_ops(see):
+            yield
     finally:
         _replica.share = None
+    if means and not _replica.scaled:
+        raise TrainingError(
+            f"train_step differentiates a mean over each replica's rows, so its gradients are "
+            f"summed over {replicas} replicas instead of averaged.",
+            "Differentiate trainers.replica_loss(loss).",
+        )
+
+
+def _scales(operands: Sequence, replicas: int) -> bool:
+    """Whether a constant factor or divisor stands for the replicas, or for a global batch."""
+    values = [abs(float(x)) for x in map(tf.get_static_value, operands) if x is not None and x]
+    counts = [max(value, 1 / value) / replicas for value in values if math.isfinite(value)]
+    return any(abs(count - max(round(count), 1)) < 1e-6 * count for count in counts)
 
 
 def batch_size(batch: Any) -> tf.Tensor:

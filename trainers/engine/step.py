@@ -7,11 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from trainers.engine import ordered_sums
+from trainers.op_seeds import STEP
 
 MODES = ("eager", "graph", "xla")
-
-NAME = "stepkeeper_step"
-"""What TensorFlow calls each step that is compiled here."""
 
 Scope = Callable[[], contextlib.AbstractContextManager]
 
@@ -28,7 +26,7 @@ def compile_step(step: Callable, mode: str, tracing: Scope = contextlib.nullcont
 class _Traced:
     """An object, as TensorFlow counts retracings by code, which all closures would share."""
 
-    __name__ = NAME
+    __name__ = STEP
 
     def __init__(self, step: Callable, tracing: Scope) -> None:
         self._step, self._tracing = step, tracing

@@ -6,7 +6,6 @@ data position, its fingerprint and the loop are those of a single device, for an
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -64,10 +63,8 @@ class Replicas(Placement):
                 rows, share = None, tf.constant(1 / self.replicas, tf.float64)
             else:
                 rows, share = shard(batch, allow_empty=False)
-            with sharing(share) as replica:
+            with sharing(share, self.replicas):
                 results = as_tensors(step(rows), "train_step")
-                if not replica.scaled and self.replicas > 1:
-                    _warn_of_unscaled_loss(self.replicas)
             return {key: tf.math.multiply_no_nan(value, share) for key, value in results.items()}
 
         return self._reduced(on_replica)
@@ -227,12 +224,3 @@ def _updated_apart(state: Mapping[str, Any], written: list) -> dict[str, tf.Vari
 def _plain(step: Callable) -> Callable:
     """The step without its `tf.function`, inside which replicas cannot synchronize."""
     return getattr(step, "python_function", step)
-
-
-@tf.autograph.experimental.do_not_convert
-def _warn_of_unscaled_loss(replicas: int) -> None:
-    warnings.warn(
-        f"train_step does not call replica_loss, so its gradients are summed over {replicas} "
-        "replicas instead of averaged. Differentiate trainers.replica_loss(loss).",
-        stacklevel=1,
-    )

@@ -1,10 +1,9 @@
 """Calls Keras callbacks as `Model.fit` does, and keeps their state over a restart."""
 
-import collections
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -22,9 +21,11 @@ from keras.callbacks import (
 
 from summaries import mask_urls
 from trainers.fitting import files, keras_internals
-from trainers.fitting.callback_state import CallbackState
+from trainers.fitting.callback_state import CallbackState, hooks_of
 from trainers.fitting.steps import Logs
 from trainers.run.folder import RunFolder
+from trainers.watch.code import names_in
+from trainers.watch.steering import by_name
 
 _BATCH_BEGIN = ("on_batch_begin", "on_train_batch_begin")
 _TRAIN_BATCH = (*_BATCH_BEGIN, "on_batch_end", "on_train_batch_end")
@@ -65,11 +66,12 @@ class Callbacks:
 
     Args:
         folder: The run's folder, if this process writes it.
-        warn: Told of a callback whose state cannot be saved.
+        steering: Those that can change the training.
 
     Attributes:
         want_train_batches: Some callback must be called around each training batch.
         want_batch_begins: Some must be called before it, too.
+        save_by_batch: Some may save the weights there.
         want_test_batches: Some must be called around each batch of a validation.
     """
 
@@ -79,9 +81,9 @@ class Callbacks:
         model: keras.Model,
         params: dict[str, Any],
         folder: RunFolder | None,
-        warn: Callable[[str], None],
+        steering: Iterable[Callback],
     ) -> None:
-        self._model, self._warn = model, warn
+        self._model = model
         bar = params["verbose"] != 0
         self._all = CallbackList(callbacks, True, bar, model, **params).callbacks
         self.history = model.history
@@ -91,9 +93,13 @@ class Callbacks:
         self.want_batch_begins = any(_listens(x, _BATCH_BEGIN) for x in others)
         self.want_test_batches = any(_listens(x, _TEST_BATCH) for x in others)
         self._best_files = files.BestFiles(self._all, folder)
-        self._named = _by_name(self._all)
-        self._states = {k: CallbackState(x) for k, x in self._named.items() if x in others}
-        self._warned: set[str] = set()
+        self._named = by_name(self._all)
+        self._states = {
+            name: CallbackState(x, name, matters=bool(folder) and x in steering)
+            for name, x in self._named.items()
+            if x in others
+        }
+        self.save_by_batch = any(_listens(x, _TRAIN_BATCH) and _saves(x) for x in others)
         for swap in self._of(SwapEMAWeights):
             # In what it takes for the last epoch, it drops weights that a longer run would need.
             swap.set_params(params | {"epochs": 0})
@@ -157,7 +163,7 @@ class Callbacks:
     def undone_on(self, error: type[BaseException], known: set[int]) -> Iterator[None]:
         """Puts back what a validation has changed, if that is cut short."""
         states = [x for name, x in self._states.items() if _listens(self._named[name], _TEST)]
-        before = [(state, state.state_dict(known, everything=True)) for state in states]
+        before = [(state, state.state_dict(known)) for state in states]
         try:
             yield
         except error:
@@ -169,7 +175,7 @@ class Callbacks:
     def keeping_surroundings(self, known: set[int]) -> Iterator[None]:
         """For data that repeats its own changes to something that a callback changes too."""
         watches = [state.outside for state in self._states.values() if state.has_set_values]
-        before = [(watch, watch.state_dict(known)) for watch in watches]
+        before = [(watch, watch.state_dict(known, variables=True)) for watch in watches]
         yield
         for watch, saved in before:
             watch.load_state_dict(saved)
@@ -180,13 +186,6 @@ class Callbacks:
         for name, state in saved.items():
             if isinstance(callback := self._named[name], CSVLogger):
                 state["file"] = np.frombuffer(files.read_csv(callback), np.uint8)
-            if (lost := state.pop("lost")) and name not in self._warned:
-                self._warned.add(name)
-                self._warn(
-                    f"The callback {name} changes {', '.join(lost)}, which cannot be saved, so a "
-                    "restart would lose that. Keep numbers, arrays, lists and dicts in attributes "
-                    "of a Callback, or give it state_dict and load_state_dict."
-                )
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any], next_epoch: int) -> None:
@@ -200,14 +199,9 @@ class Callbacks:
         return [callback for callback in self._all if isinstance(callback, kind)]
 
 
-def _by_name(callbacks: list[Callback]) -> dict[str, Any]:
-    """By class, so that other callbacks can come and go between restarts."""
-    seen: collections.Counter[str] = collections.Counter()
-    named = {}
-    for callback in callbacks:
-        seen[name := type(callback).__name__] += 1
-        named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = callback
-    return named
+def _saves(callback: Callback) -> bool:
+    code = [hook.__code__ for hook in hooks_of(callback) if hasattr(hook, "__code__")]
+    return any("save" in name for each in code for name in names_in(each))
 
 
 def _listens(callback: Callback, hooks: tuple[str, ...]) -> bool:

@@ -6,21 +6,16 @@ Each call is a run of its own, so a restarted script finds the model after each 
 import dataclasses
 import os
 import posixpath
-import random
 import weakref
 from typing import Any
 
 import keras
-import xxhash
 
 from trainers.fitting.curves import numbers
-from trainers.fitting.data import Data
 from trainers.seeding import derive_seed, keeping_generators
 
 _Calls = dict[str | None, "Call"]
 _by_model: weakref.WeakKeyDictionary[keras.Model, _Calls] = weakref.WeakKeyDictionary()
-_starts: dict[str, dict[str, Any]] = {}
-"""By folder, how the latest model that this process has fitted there started."""
 
 
 @dataclasses.dataclass
@@ -32,6 +27,7 @@ class Call:
         number: From 1. A call that fails or runs out of time keeps its number.
         first_step: The steps of the calls before it.
         follows: A hash of how those ended.
+        chosen: Its folder, once an `{id}` in `root` has been filled in.
     """
 
     root: str | None
@@ -39,15 +35,15 @@ class Call:
     number: int = 1
     first_step: int = 0
     follows: int = 0
-    _start: dict[str, Any] = dataclasses.field(default_factory=dict)
+    chosen: str | None = None
     _paused: tuple | None = None
     _earlier_sources: list = dataclasses.field(default_factory=list)
 
     @property
     def logdir(self) -> str | None:
         if self.root is None or self.number == 1:
-            return self.root
-        return posixpath.join(self.root, f"fit-{self.number}")
+            return self.chosen or self.root
+        return self.chosen or posixpath.join(self.root, f"fit-{self.number}")
 
     def is_next(self, model: keras.Model, initial_epoch: int) -> bool:
         """False if this one ran out of time, and the script has gone on to its next phase."""
@@ -60,35 +56,11 @@ class Call:
                 with keeping_generators(source=source):
                     source.catch_up()
 
-    def note_start(self, model: keras.Model, data: Data) -> None:
-        """Notes what tells a fold or a trial of a loop from the same script run again."""
-        if self.key is not None and not self._start:
-            weights = xxhash.xxh3_64(b"" if model.built else repr(random.getstate()).encode())
-            for weight in model.weights:
-                weights.update(weight.numpy().tobytes() if weight.dtype != "string" else b"")
-            optimizer = model.optimizer
-            rate = optimizer and keras.ops.convert_to_numpy(optimizer.learning_rate).item()
-            self._start = {
-                "other weights": weights.digest(),
-                "another optimizer": (type(optimizer).__name__, rate),
-                "other data": data.identity(),
-            }
-
-    def unlike_other_model(self) -> list[str]:
-        """How this model started, unlike another one that this process has fitted in the folder."""
-        other = _starts.get(self.key or "", self._start)
-        return [what for what, value in other.items() if value != self._start[what]]
-
-    def forget_other_model(self) -> None:
-        """For a folder that turns out to hold no run."""
-        _starts.pop(self.key or "", None)
-
     def pause(self, model: keras.Model, initial_epoch: int) -> None:
-        _starts[self.key or ""] = self._start
         self._paused = model.optimizer, initial_epoch
 
     def finish(self, step: int, logs: dict[str, Any] | None, sources: list) -> None:
-        _starts[self.key or ""] = self._start
+        self.chosen = None
         self.follows = derive_seed(self.follows, step, repr(sorted(numbers(logs or {}).items())))
         self.number, self.first_step = self.number + 1, step
         self._paused, self._earlier_sources = None, [x for x in sources if x.is_behind]

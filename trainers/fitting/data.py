@@ -16,12 +16,7 @@ import tensorflow as tf
 
 from trainers.fitting import keras_internals
 from trainers.seeding import PYTHON_AND_NUMPY, borrowing, derive_seed, keeping_generators, remember
-from trainers.sources.arrays import Arrays, Batching
-from trainers.sources.batches import fingerprint
-from trainers.sources.pipeline import walk
-from trainers.sources.tf_internals import argument
-
-_SAMPLE_ROWS = 256
+from trainers.sources.arrays import Arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +25,7 @@ class Data:
 
     Attributes:
         batches: What `Trainer` takes as `data`.
+        given: The same as the user has given them, for the run's description.
         seed: Their order is a function of this.
         steps: The batches in an epoch, if the user has set that.
         length: The same, or else the batches in a pass, if that is known.
@@ -37,26 +33,11 @@ class Data:
     """
 
     batches: Any
+    given: Any
     seed: int
     steps: int | None
     length: int | None
     spec: Any = None
-
-    def identity(self) -> Any:
-        """As much as is known of the contents without reading a batch."""
-        if isinstance(self.batches, Arrays):
-            return Batching(self.batches, self.seed).table.digests
-        stages = walk(self.batches) if isinstance(self.batches, tf.data.Dataset) else ()
-        return [
-            (argument(stage, "count"), [*map(_sample, argument(stage, "tensors") or ())])
-            for stage, _ in stages
-        ]
-
-
-def _sample(tensor: tf.Tensor) -> str:
-    if tensor.dtype == tf.variant or not tensor.shape.rank:
-        return ""
-    return fingerprint(tensor[:: len(tensor) // _SAMPLE_ROWS + 1])
 
 
 def adapt(
@@ -74,7 +55,7 @@ def adapt(
     """Training data goes on from one epoch to the next. Validation data starts again, if it can."""
     if isinstance(x, tf.distribute.DistributedDataset):
         raise TypeError("fit splits each batch between the replicas; pass the dataset itself.")
-    is_generator = inspect.isgenerator(x)
+    given, is_generator = x, inspect.isgenerator(x)
     if is_generator:
         x = _with_own_generators(x, seed)
     # An adapter reads two batches, to learn their shapes.
@@ -87,7 +68,10 @@ def adapt(
     limit = steps if validates else None
     length = steps or adapter.num_batches
     if arrays:
-        return Data(_from_arrays(adapter, *arrays, shuffle, seed, limit), seed, steps, length)
+        batches = _from_arrays(adapter, *arrays, shuffle, seed, limit)
+        return Data(
+            batches, batches if isinstance(batches, Arrays) else arrays, seed, steps, length
+        )
 
     assert dataset is not None
     if batch_size and not validates:
@@ -101,14 +85,14 @@ def adapt(
         )
         raise ValueError(f"{name} never ends; give {argument}=.")
     if isinstance(x, tf.data.Dataset):
-        return Data(dataset.take(limit) if limit else dataset, seed, steps, length)
+        return Data(dataset.take(limit) if limit else dataset, given, seed, steps, length)
     if is_generator:
         x = keras_internals.generated_batches(adapter)
     elif isinstance(x, keras.utils.PyDataset):
         x = _KerasPyDataset(x, seed if shuffle else None, class_weight, limit)
     elif limit:
         x = _FirstBatches(x, limit)
-    return Data(x, seed, steps, length, dataset.element_spec)
+    return Data(x, given, seed, steps, length, dataset.element_spec)
 
 
 def _from_arrays(

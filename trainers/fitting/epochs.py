@@ -47,6 +47,7 @@ class KerasEpochs(Source):
     shared = property(lambda self: self._passes.shared)
     generators = property(lambda self: self._passes.generators)
     in_use = property(lambda self: self._passes.in_use)
+    places = property(lambda self: self._passes.places)
     is_behind = property(lambda self: self._passes.is_behind)
     is_paused = property(lambda self: self._passes.is_paused)
 
@@ -100,6 +101,13 @@ class KerasEpochs(Source):
 
     def end_epoch(self) -> None:
         self.between_epochs = True
+
+    def take_turns(self) -> None:
+        self._passes.take_turns()
+
+    def verify(self) -> None:
+        with borrowing(self._common_generators()):
+            self._passes.verify()
 
     def pause(self) -> None:
         self._passes.pause()

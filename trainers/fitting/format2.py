@@ -27,12 +27,13 @@ def upgrade(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """The state as a `Watch` saves it. Only format 2 has the field "plain"."""
     if "plain" not in state:
         return state
+    values = {label: _decode(saved) for label, saved in state["plain"].items()}
+    for label, saved in state["records"].items():
+        values |= {f"{label}.{name}": value for name, value in _decode(saved).items()}
+    replaced = state.get("replaced", [])
     return {
-        "data": {label: pack(_decode(saved)) for label, saved in state["plain"].items()},
-        "helpers": {label: pack(_decode(saved)) for label, saved in state["records"].items()},
+        "values": {k: {"plain": pack(x), "in_place": k not in replaced} for k, x in values.items()},
         "parts": state["parts"],
-        "replaced": state.get("replaced", []),
-        "changed": [*state["plain"], *state["records"]],
     }
 
 

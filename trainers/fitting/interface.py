@@ -63,21 +63,23 @@ def fit(
 
     Args:
         model: A compiled Keras model.
-        logdir: The run's folder or URL. None trains without writing.
+        logdir: The run's folder or URL. None trains without writing. `{id}` in it becomes a
+            digest of what the call computes.
         log_every: Steps between the points of the step curves. None is each epoch's end.
         save_every: Steps between saves. None is each epoch's end, and every ten minutes.
         keep: Which checkpoints stay. Its metric is a key of the History, such as "val_loss".
         config: A dict or dataclass of the settings that define the run.
-        allow_changes: Resume although the config, the seed or the batching has changed.
+        allow_changes: Resume although the model, the data, a callback or a setting has changed.
         max_seconds: Save and return after about this long. The next call goes on from there.
 
     Returns:
         The History of all epochs, those before a restart included. Its `finished` is False if
-        `max_seconds` ran out.
+        `max_seconds` ran out, and its `logdir` is the call's folder.
 
     Raises:
         NonFiniteError: The loss is NaN or infinite, and no callback has stopped the training.
-        TrainingError: The run in `logdir` cannot be resumed with these arguments.
+        ChangedError: The run in `logdir` has another model, other data or other settings.
+        TrainingError: That run has had more epochs, or this one could not be resumed.
 
     Example:
         >>> import keras, numpy as np
@@ -119,7 +121,6 @@ def fit(
         "class_weight": class_weight,
     }
     data = adapt(x, y, sample_weight, seed=seed, steps=steps_per_epoch, **batching)
-    call.note_start(model, data)
     validation = None
     if validation_data is not None:
         validation = adapt(
@@ -132,6 +133,7 @@ def fit(
     settings = batching | {"steps_per_epoch": steps_per_epoch, "validation_split": validation_split}
     settings["class_weight"] = {str(k): float(v) for k, v in (class_weight or {}).items()}
     plan = Plan(
+        model=model,
         call=call,
         data=data,
         validation=validation,
@@ -143,8 +145,11 @@ def fit(
         settings=as_json(settings),
     )
     cadence = Cadence(log_every, None, save_every)
-    options = Options(call.logdir, cadence, keep, config, allow_changes, quiet=verbose == 0)
-    return _train(model, plan, options, max_seconds)
+    logdir = plan.folder([as_json(config), bool(model.run_eagerly), current_seed()])
+    options = Options(logdir, cadence, keep, config, allow_changes, verbose == 0, call.key or "")
+    history = _train(model, plan, options, max_seconds)
+    history.logdir = logdir
+    return history
 
 
 def _train(
@@ -154,9 +159,7 @@ def _train(
     placement = place(keras_internals.strategy_of(model), mode, math.inf)
 
     def open_source(listener: Listener) -> KerasEpochs:
-        source = KerasEpochs(plan.data, listener, placement.own_rows, plan.initial_epoch)
-        source.skip_orders(plan.call.first_step)
-        return source
+        return KerasEpochs(plan.data, listener, placement.own_rows, plan.initial_epoch)
 
     run = new_run(options, mode, placement, open_source)
     program = FitProgram(model, plan, run, placement)
@@ -173,6 +176,8 @@ def _train(
     if run.is_over:
         with keeping_generators():
             callbacks.end(program.logs, in_last_epoch=finished_epochs(run.source) == plan.epochs)
+        program.stepper.note_weights()
+        run.waypoints.flush()
         plan.call.finish(run.progress.step, program.logs, program.sources)
     else:
         callbacks.close_files()
@@ -221,5 +226,5 @@ def _empty_history(model: keras.Model) -> keras.callbacks.History:
     history = keras.callbacks.History()
     history.set_model(model)
     history.on_train_begin()
-    history.finished = False
+    history.finished, history.logdir = False, None
     return history

@@ -71,11 +71,6 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
     return model._distribute_strategy
 
 
-def layers_of(model: keras.Model) -> list[keras.Layer]:
-    """The model, and its layers at any depth."""
-    return model._flatten_layers()
-
-
 def build(model: keras.Model, batch: Any) -> None:
     """Makes the variables of a model, its metrics and its optimizer, without running it."""
     with model.distribute_strategy.scope():

@@ -1,17 +1,23 @@
 """What one call of `fit` is to do, and whether a saved run is that same call."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import keras
 
-from trainers.errors import TrainingError
+from checkpointing.internal import Inventory
+from trainers.changes import hyperparameters, identify
+from trainers.errors import ChangedError, TrainingError
+from trainers.fitting.callback_state import hooks_of
 from trainers.fitting.calls import Call
 from trainers.fitting.data import Data
+from trainers.run import lineage, naming
+from trainers.run.identity import Identity, as_given
 from trainers.run.record import Record
-from trainers.run.run import Run
 from trainers.run.settings import differences
+from trainers.watch.description import Description
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +29,6 @@ class FitRecord:
         follows: A hash of how the earlier calls of `fit` on this model and folder ended.
         epochs: How many are finished.
         callbacks: The state of each, by name.
-        constants: The numbers outside the model that callbacks have changed.
         validation: The position in the validation data.
         stop_training: The model's attribute of that name.
         logs: Those of the latest finished epoch.
@@ -33,7 +38,6 @@ class FitRecord:
     follows: int
     epochs: int
     callbacks: dict[str, Any]
-    constants: dict[str, Any]
     validation: dict[str, Any] | None
     stop_training: bool
     logs: dict[str, Any] | None
@@ -47,6 +51,7 @@ class Plan:
         settings: Those that must stay the same for a resume.
     """
 
+    model: keras.Model
     call: Call
     data: Data
     validation: Data | None
@@ -62,30 +67,59 @@ class Plan:
         is_due = epoch + 1 in every if isinstance(every, Collection) else (epoch + 1) % every == 0
         return is_due and self.validation is not None
 
-    def admit(self, record: Record | None, run: Run) -> FitRecord | None:
-        """Refuses a run that this call cannot go on with. Returns `fit`'s part of its record."""
-        if record is None:
-            self.call.forget_other_model()
-            return None
+    @functools.cached_property
+    def steering(self) -> dict[str, keras.callbacks.Callback]:
+        """Those of the callbacks that can change the training, by name."""
+        monitored = [getattr(callback, "monitor", None) for callback in self.callbacks]
+        state = {"model": self.model}
+        return identify.steering(
+            self.callbacks, self.model.train_step, state, self.data.given, monitored
+        )
+
+    @property
+    def callback_methods(self) -> list[Any]:
+        return [method for callback in self.callbacks for method in hooks_of(callback)]
+
+    def describe(self) -> Description:
+        model, every = self.model, self.validation_freq
+        evaluation = {}
+        if self.validation:
+            evaluation = {"validation_data": self.validation.given, "test_step": model.test_step}
+            evaluation["validation_steps"] = self.validation.steps
+            evaluation["validation_freq"] = (
+                sorted(every) if isinstance(every, Collection) else every
+            )
+        state = {"model": model, "optimizer": model.optimizer}
+        return identify.describe_program(state, {}, self.data.given, evaluation, self.steering)
+
+    def folder(self, settings: list) -> str | None:
+        """That of this call, with `{id}` filled in."""
+        call = self.call
+        if call.root is not None and naming.has_id(call.root) and not call.chosen:
+            inventory = Inventory({"model": self.model, "optimizer": self.model.optimizer})
+            entries = self.describe()
+            if earlier := lineage.earlier_call(call.key or "", inventory.variables.values()):
+                entries = as_given(entries, earlier.left, earlier.identity.entries)
+            choices = [settings, self.settings, hyperparameters.settings(inventory), call.follows]
+            identity = Identity(entries, identify.start_of(inventory))
+            call.chosen = naming.fill_in(call.root, identity, choices, lineage.was_used)
+        return call.logdir
+
+    def changes(self, record: Record) -> list[str]:
+        """Refuses a run that this call can never go on with. Names the settings that differ."""
         name = f"The run in {self.call.logdir}"
         if record.fit is None:
             raise TrainingError(f"{name} was made by a Trainer, not by fit. Use another logdir.")
         saved = FitRecord(**record.fit)
         if saved.follows != self.call.follows:
-            raise TrainingError(
-                f"{name} went on from an earlier call of fit, which now ends differently. Move "
-                "that folder away to train this part again."
+            raise ChangedError(
+                f"{name} went on from an earlier call of fit, which now ends differently.",
+                "Move that folder away to train this part again, or put {id} into the logdir.",
+                ["an earlier call of fit ends differently"],
             )
         if saved.epochs < self.initial_epoch:
             raise TrainingError(
                 f"{name} has had {saved.epochs} epochs, but initial_epoch is "
                 f"{self.initial_epoch}. Leave it as it was, since fit finds its place by itself."
             )
-        run.allow(differences(saved.settings, self.settings))
-        if (unlike := self.call.unlike_other_model()) and not run.options.allow_changes:
-            raise TrainingError(
-                f"{name} is that of another model of this process, and this one starts with "
-                f"{' and '.join(unlike)}. Give each model, fold or trial its own logdir. To put "
-                "that run into this model and go on with it, use allow_changes=True."
-            )
-        return saved
+        return list(differences(saved.settings, self.settings))

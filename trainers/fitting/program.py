@@ -14,7 +14,6 @@ from trainers.engine.placement import Placement
 from trainers.errors import TrainingError
 from trainers.fitting import curves, keras_internals
 from trainers.fitting.callbacks import Callbacks
-from trainers.fitting.constants import Constants
 from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.plan import FitRecord, Plan
 from trainers.fitting.steps import Logs, Step
@@ -25,7 +24,9 @@ from trainers.run.run import Run
 from trainers.run.schedule import Due, Target, finished_epochs
 from trainers.run.signals import Abandoned
 from trainers.running_metrics import CompiledMetrics, directions
+from trainers.sources.reach import Reach
 from trainers.stepper import Stepper
+from trainers.watch.description import Description
 
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
 _HOOKS = ("on_train_begin", "on_epoch_begin", *_BATCH_HOOKS, "on_test_begin", "on_epoch_end")
@@ -41,18 +42,29 @@ class FitProgram:
         script_random: The state of Python's generator, as the script would have it under Keras.
     """
 
+    has_stages = False
+
     def __init__(self, model: keras.Model, plan: Plan, run: Run, placement: Placement) -> None:
         assert isinstance(run.source, KerasEpochs)
         self._model, self._plan, self._run, self._source = model, plan, run, run.source
         self._step = Step(model, trains=True)
+        others = [
+            model.train_step,
+            *plan.callback_methods,
+            plan.validation and plan.validation.given,
+        ]
+        if run.source.places and Reach(*others).uses_global_generators:
+            run.source.take_turns()
+        run.source.skip_orders(plan.call.first_step)
         self._state = {"model": model, "optimizer": model.optimizer, "outside": []}
         own_state = {"metrics": CompiledMetrics(model)}
         self.stepper = Stepper(self._step.function, self._state, own_state.copy, run, placement)
         self._validation = plan.validation and Validation(model, plan.validation, run, placement)
         self.sources = [self._source, *([self._validation.source] if self._validation else [])]
         params = {"verbose": plan.verbose, "epochs": plan.epochs, "steps": plan.data.length}
-        self.callbacks = Callbacks(plan.callbacks, model, params, run.folder, run.console.warn)
-        self._constants = Constants(model)
+        self.callbacks = Callbacks(
+            plan.callbacks, model, params, run.folder, plan.steering.values()
+        )
         self._curves = curves.Curves(self._state, run.writer, run.eval_writer)
         self.script_random = random.getstate()
         self.names: list[str] = []
@@ -64,15 +76,27 @@ class FitProgram:
 
     # Starting and saving.
 
+    def describe(self) -> Description:
+        return self._plan.describe()
+
+    def follow(self) -> None:
+        """Each callback has a watch of its own."""
+
+    def changes(self, record: Record) -> list[str]:
+        return self._plan.changes(record)
+
+    @property
+    def has_restored_values(self) -> bool:
+        return self.callbacks.have_set_values and bool(self._run.progress.step)
+
     @contextlib.contextmanager
     def starting(self, record: Record | None) -> Iterator[None]:
         model, source, callbacks = self._model, self._source, self.callbacks
-        saved = self._plan.admit(record, self._run)
+        saved = FitRecord(**record.fit) if record and record.fit else None
         model.stop_training = False
         # First, so that what it does to the model is not done again to the restored one.
         with self._calling("on_train_begin"):
             callbacks.begin(saved.callbacks if saved else {})
-        self._constants.load_state_dict(saved.constants if saved else {})
         yield
         if saved is None:
             self._curves.write_graph(self._graph)
@@ -82,6 +106,7 @@ class FitProgram:
         model.stop_training, self.logs = saved.stop_training, saved.logs
         if self._validation:
             self._validation.seek(saved.validation, self._run.progress.step)
+            self._validation.source.verify()
         if in_epoch:
             callbacks.show("on_epoch_begin", source.epoch, {})
 
@@ -93,11 +118,11 @@ class FitProgram:
                 keras_internals.build(model, spec)
             if stepper.engine.is_compiled:
                 with contextlib.suppress(TrainingError):  # It may change variables outside.
-                    stepper.tracer.prepare(stepper.state)
+                    stepper.prepare()
                 self._graph, _ = stepper.engine.trace(spec)
                 self._add_outside_variables(self._graph)
         if not stepper.tracer.is_ready:
-            stepper.tracer.prepare(stepper.state)
+            stepper.prepare()
 
     @contextlib.contextmanager
     def _as_the_script(self) -> Iterator[None]:
@@ -137,7 +162,6 @@ class FitProgram:
             follows=self._plan.call.follows,
             epochs=finished_epochs(self._source),
             callbacks=self.callbacks.state_dict(self._saved_elsewhere(inventory)),
-            constants=self._constants.state_dict(),
             validation=self._validation.position if self._validation else None,
             stop_training=bool(self._model.stop_training),
             logs=self.logs,
@@ -176,6 +200,8 @@ class FitProgram:
 
         logs = self._step.batch_logs(run.progress.latest)
         if by_group and (source.taken % group == 0 or source.between_epochs):
+            if callbacks.save_by_batch:
+                self.stepper.note_weights()
             self._call("on_train_batch_end", source.taken - 1, logs)
             if model.stop_training:
                 source.end_epoch()
@@ -248,7 +274,6 @@ class FitProgram:
     def _calling(self, hook: str) -> Iterator[None]:
         """Surrounds callbacks, which may also steer the data or change what a loss reads."""
         moment = self._run.progress.step * len(_HOOKS) + _HOOKS.index(hook)
-        constants = self._constants.read()
         with self.stepper.calling(_WHO, "callbacks", moment, quick=hook in _BATCH_HOOKS):
             yield
             if self._model.optimizer is not self._state["optimizer"]:
@@ -257,7 +282,3 @@ class FitProgram:
                 )
             for source in self.sources:
                 source.notice(self.callbacks.name_variables, self.callbacks.have_set_values)
-            if changed := self._constants.notice(constants):
-                self.stepper.notice_changes()  # These are saved, so they call for no warning.
-                if self._graph is not None:
-                    self.stepper.tracer.trace_again(_WHO, changed[0])

@@ -9,11 +9,11 @@ from trainers.engine.blocks import Block
 from trainers.engine.engine import Engine
 from trainers.engine.evaluation import EvaluationLoop
 from trainers.engine.placement import Placement
-from trainers.engine.randomness import Randomness
 from trainers.fitting.callbacks import Callbacks
 from trainers.fitting.data import Data
 from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.steps import Logs, Step
+from trainers.randomness import Randomness
 from trainers.run.run import Run
 
 
@@ -27,7 +27,11 @@ class Validation:
     def __init__(self, model: keras.Model, data: Data, run: Run, placement: Placement) -> None:
         self._model, self._poll = model, run.poll_signals
         self._step = Step(model, trains=False)
-        self.source = KerasEpochs(data, run.console, placement.own_rows, beside=run.source)
+        self.source = KerasEpochs(data, run, placement.own_rows, beside=run.source)
+        if (
+            run.source.places
+        ):  # Its threads would outlast a validation that takes only some batches.
+            self.source.take_turns()
         step = placement.for_training(self._step.function)
         engine = Engine(step, run.mode, placement, Randomness(data.seed, placement.strategy))
         self._loop = EvaluationLoop(engine, placement)

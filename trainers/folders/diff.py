@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 import summaries
-from checkpointing import Checkpoint, CheckpointError, CheckpointManager
+from checkpointing import Checkpoint, CheckpointManager
 from checkpointing.internal import despite_pruning
+from trainers.folders.history import History
 from trainers.run.folder import RunFolder
 from trainers.run.record import KEY, Record
 from trainers.run.settings import unequal
@@ -29,6 +30,8 @@ class Difference:
     Attributes:
         settings: Of the config, the seed and the mode.
         versions: Of libraries and hardware.
+        program: How the second run's code, data and starting weights differ from the first's.
+        changes: What only one of the two has changed on its way.
         parting: The first step at which both logged a tag and the values differ, if any.
         curves: The tags that differ at that step.
         unpaired: The tags of which one run has points that the other lacks.
@@ -38,6 +41,8 @@ class Difference:
 
     settings: dict[str, str]
     versions: dict[str, str]
+    program: list[str]
+    changes: list[str]
     parting: int | None
     curves: dict[str, str]
     unpaired: dict[str, str]
@@ -45,7 +50,8 @@ class Difference:
     variables: dict[str, str]
 
     def __bool__(self) -> bool:
-        return any((self.settings, self.versions, self.curves, self.unpaired, self.variables))
+        results = self.curves, self.unpaired, self.variables
+        return any((self.settings, self.versions, self.program, self.changes, *results))
 
 
 def diff(
@@ -70,12 +76,32 @@ def diff(
     curves = {tag: how for tag, (step, how) in partings.items() if step == parting}
 
     step, variables = _variables(ours, theirs, step or parting)
-    if (first_record := ours.record()) and (second_record := theirs.record()):
+    histories, program = [History.read(first), History.read(second)], []
+    if (first_record := histories[0].record) and (second_record := histories[1].record):
+        program = _program(first_record, second_record)
         settings = _phrases(first_record.settings, second_record.settings)
         versions = _phrases(first_record.environment, second_record.environment)
     else:  # The hparams are all that both can have.
         settings, versions = _phrases(ours.hparams, theirs.hparams), {}
-    return Difference(settings, versions, parting, curves, unpaired, step, variables)
+    logs = {"first": histories[0].changes, "second": histories[1].changes}
+    changes = [
+        f"in the {name}, after step {at}: {change}"
+        for name, log in logs.items()
+        for at, change in log
+        if not all((at, change) in each for each in logs.values())
+    ]
+    return Difference(
+        settings, versions, program, changes, parting, curves, unpaired, step, variables
+    )
+
+
+def _program(first: Record, second: Record) -> list[str]:
+    if not (first.identity and second.identity):
+        return []
+    is_same = first.environment == second.environment
+    phrases = list(first.identity.differences(second.identity, same_libraries=is_same).values())
+    keys = first.identity.start.changed_keys(second.identity.start, even_by_chance=True)
+    return list(dict.fromkeys(phrases)) + [f"the starting weights differ, in {x}" for x in keys[:1]]
 
 
 @despite_pruning
@@ -124,13 +150,6 @@ class _Side:
 
     def open(self, step: int | None = None) -> Checkpoint:
         return Checkpoint.open(self._checkpoints, step)
-
-    def record(self) -> Record | None:
-        """That of the newest checkpoint, if a Trainer has saved one."""
-        try:
-            return despite_pruning(lambda: Record.read(self.open()))()
-        except CheckpointError:
-            return None
 
 
 def _bits(value: Any) -> Any:

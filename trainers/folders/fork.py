@@ -11,6 +11,7 @@ from typing import Literal
 from checkpointing import Checkpoint, CheckpointError
 from checkpointing.internal import despite_pruning, documents
 from summaries import copy_run, mask_urls
+from trainers import draws
 from trainers.run.folder import Origin, RunFolder
 from trainers.run.record import KEY, WRITERS, Record, without_secrets
 
@@ -86,6 +87,8 @@ def _copy(parent: RunFolder, child: RunFolder, step: Step, given: str) -> int:
     assert origin
     for name, key in WRITERS.items():
         copy_run(parent.address_to_read(name), child / name, checkpoint.state_dict(key))
+    if (content := parent.read(draws.NAME)) is not None:
+        child.write(draws.NAME, content)
     child.write_config(Record.read(checkpoint).config)
     child.write("train.log", f"Forked from {origin.parent} at step {origin.step}.\n".encode())
     child.record_origin(dataclasses.replace(origin, complete=True))

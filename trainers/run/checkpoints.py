@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 from checkpointing import Checkpoint, CheckpointManager, Keep
+from checkpointing.internal import ENDS_STAGE
 from trainers.run.folder import RunFolder
 from trainers.run.record import OWN, Record
 
@@ -78,6 +79,26 @@ class Checkpoints:
         """The newest checkpoint from before update `step`."""
         earlier = self._ask_chief(lambda m: max((s for s in m.steps if s < step), default=None))
         return self._manager.open(earlier) if self._manager and earlier is not None else None
+
+    def open_where(self, is_wanted: Callable[[Record], bool]) -> Checkpoint | None:
+        """The newest checkpoint with such a record."""
+
+        def find(manager: CheckpointManager) -> int | None:
+            address = self.folder.address_to_read("checkpoints") if self.folder else ""
+            records = ((x, Record.read(Checkpoint.open(address, x))) for x in manager.steps[::-1])
+            return next((step for step, record in records if is_wanted(record)), None)
+
+        step = self._ask_chief(find)
+        return self._manager.open(step) if self._manager and step is not None else None
+
+    def open_at(self, step: int) -> Checkpoint | None:
+        kept = self._ask_chief(lambda manager: step if step in manager.steps else None)
+        return self._manager.open(kept) if self._manager and kept is not None else None
+
+    def keep_as_end_of_stage(self) -> None:
+        """Marks the newest checkpoint, so that `Keep` spares it."""
+        if self._manager and self._peers.is_chief and self.saved_step is not None:
+            self._manager.add_metrics(self.saved_step, {ENDS_STAGE: 1})
 
     def mismatches(self, checkpoint: Checkpoint, skip: Collection[str]) -> list[str]:
         """The keys that would keep `restore` from loading a checkpoint."""

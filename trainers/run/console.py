@@ -26,7 +26,11 @@ def format_results(results: Mapping[str, float]) -> str:
 
 
 class Console:
-    """Speaks on standard error, unless `quiet`, and keeps what it says in the folder's log."""
+    """Speaks on standard error, unless `quiet`, and keeps what it says in the folder's log.
+
+    Attributes:
+        doubt: The first reason that it has given why a resume may not be exact.
+    """
 
     def __init__(self, quiet: bool, folder: RunFolder | None) -> None:
         self._quiet, self._log_folder = quiet, folder
@@ -37,6 +41,7 @@ class Console:
         self._first: tuple[int, float] | None = None
         self._opened_at = self._line_at = self._bar_at = 0.0
         self._explained_skip = False
+        self.doubt: str | None = None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -72,6 +77,8 @@ class Console:
         self.write_log()
 
     def warn(self, message: str, category: type[Warning] = ResumeWarning) -> None:
+        if category is ResumeWarning:
+            self.doubt = self.doubt or message
         if message not in self._warned:
             self._keep(f"Warning: {message}")
             warnings.warn(mask_urls(message), category, stacklevel=2)

@@ -6,7 +6,10 @@ Their results are in a journal, one JSON list a line. Values are float64, as bas
     ["save", step, conditions]      a checkpoint was made here
     ["train", first step, {key: values}]
     ["eval", step, {key: value}]
+    ["parted", step, null]          from here on, an attempt has taken another course
+    ["trial", step, {conditions: {key: value}}]
 
+A run that saves as it stops has done no such steps. It leaves the results of a trial step instead.
 `conditions` is a hash of all that was chosen deliberately. Under others, results may well differ.
 """
 
@@ -18,9 +21,10 @@ import hashlib
 import json
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
+from trainers.errors import TrainingError
 from trainers.run.console import Console
 from trainers.run.folder import RunFolder
 
@@ -38,16 +42,17 @@ class Journal:
     """Keeps each step's and evaluation's results, and compares them with an earlier attempt's.
 
     Args:
-        may_differ: The user has allowed changes, so a difference is no alarm.
+        may_differ: Tells whether there is a known reason for a difference.
     """
 
-    def __init__(self, console: Console, may_differ: bool) -> None:
+    def __init__(self, console: Console, may_differ: Callable[[], bool]) -> None:
         self._console = console
         self._may_differ = may_differ
         self._file: _File | None = None
         self._expected: Rows = {}
         self._choices: object = None
         self._changed = False
+        self._trials: dict[str, Mapping[str, str]] = {}
         self._start = self._confirmed = self._saved = 0
 
     @contextlib.contextmanager
@@ -65,10 +70,11 @@ class Journal:
             return
         self._choices = choices
         content, conditions = folder.read(NAME) or b"", self._conditions(values)
-        self._expected, before = _after(content, step)
-        self._changed = self._may_differ or before != conditions
+        self._expected, before, self._trials = _after(content, step)
+        # Before the first checkpoint, a script without a seed starts from other weights.
+        self._changed = before != conditions or not step
         self._start = self._confirmed = self._saved = step
-        self._file = _File(folder, len(content), _line("start", step, conditions))
+        self._file = _File(folder, content, _line("start", step, conditions))
         try:
             yield
             self._conclude()
@@ -80,15 +86,31 @@ class Journal:
         """Takes the results of the steps from `first` on, or of the evaluation there."""
         if self._file is None or first > self._saved + _STEPS_KEPT:
             return
-        packed = {
-            key: array.array("d", values).tobytes()
-            for key, values in results.items()
-            if not key.startswith("time/")
-        }
+        packed = _pack(results)
         if self._expected:
             self._compare(_rows(side, first, packed))
-        encoded = {key: base64.b64encode(values).decode() for key, values in packed.items()}
-        self._file.append(_line(side, first, encoded))
+        self._file.append(_line(side, first, _encode(packed)))
+
+    @property
+    def has_trial(self) -> bool:
+        """Whether an earlier attempt has left the results of a trial step at this checkpoint."""
+        return bool(self._trials)
+
+    def add_trial(
+        self, step: int, values: Mapping[str, object], results: Mapping[str, float]
+    ) -> None:
+        """Keeps the results of a trial step. `values` are the hyperparameters and the batch."""
+        if self._file:
+            encoded = _encode(_pack({key: [value] for key, value in results.items()}))
+            self._file.append(_line("trial", step, {self._conditions(values): encoded}))
+
+    def compare_trial(self, values: Mapping[str, object], results: Mapping[str, float]) -> None:
+        if before := self._trials.get(self._conditions(values)):
+            packed = _pack({key: [value] for key, value in results.items()})
+            if difference := _difference(_decode(before), packed):
+                self._report(f"in a trial step, {difference}", is_expected=False)
+            else:
+                self._say_checked(f"a trial step after step {self._start}")
 
     def note_save(self, step: int, values: Mapping[str, object]) -> None:
         if self._file:
@@ -103,35 +125,41 @@ class Journal:
     def _compare(self, rows: Rows) -> None:
         for (step, side), row in rows.items():
             before = self._expected.pop((step, side), {})
-            for key in sorted(row.keys() & before.keys()):
-                if row[key] != before[key]:
-                    old, new = (array.array("d", value)[0] for value in (before[key], row[key]))
-                    self._expected, self._confirmed = {}, self._start
-                    self._report(f"at step {step}, {side}/{key} was {old!r} and is now {new!r}")
-                    return
-                self._confirmed = step
+            if difference := _difference(before, row):
+                self._expected, self._confirmed = {}, self._start
+                self._report(f"at step {step}, {side}/{difference}", is_expected=self._changed)
+                assert self._file
+                self._file.append(_line("parted", step, None))
+                return
+            self._confirmed = step if before.keys() & row.keys() else self._confirmed
             if not self._expected or step > next(reversed(self._expected))[0]:
                 self._conclude()
                 return
 
-    def _report(self, difference: str) -> None:
-        if self._changed:
-            self._console.say(f"With the changes, the run takes another course: {difference}.")
-        else:
-            self._console.warn(
+    def _report(self, difference: str, *, is_expected: bool) -> None:
+        if not (is_expected or self._may_differ()):
+            raise TrainingError(
                 f"The steps after {self._start} did not repeat as they ran before the restart: "
-                f"{difference}. Unless you have changed the program or its data, it depends on "
-                "something that is neither seeded by set_seed nor in the state, such as a Python "
-                "counter or the clock."
+                f"{difference}. They depend on something that is neither seeded nor saved, such "
+                "as the clock, a file, or a simulator that is not written in Python.",
+                "Put that into the state, as an object with state_dict and load_state_dict, and "
+                "start again in another logdir. To go on all the same, use allow_changes=True "
+                "(--allow-changes). A result that is meant to differ can be named time/NAME.",
             )
+        self._console.say(f"The run takes another course than its last attempt: {difference}.")
+        if not is_expected:
+            self._console.doubt = self._console.doubt or f"Steps did not repeat: {difference}."
 
     def _conclude(self) -> None:
         if self._confirmed > self._start:
             steps = f"steps {self._start + 1} to {self._confirmed}"
             if self._confirmed == self._start + 1:
                 steps = f"step {self._confirmed}"
-            self._console.say(f"Checked against the earlier attempt: {steps} repeated exactly.")
+            self._say_checked(steps)
         self._expected, self._confirmed = {}, self._start
+
+    def _say_checked(self, steps: str) -> None:
+        self._console.say(f"Checked against the earlier attempt: {steps} repeated exactly.")
 
 
 class _File:
@@ -140,9 +168,9 @@ class _File:
     Nothing is written before the first results, and no failure to write may end a run.
     """
 
-    def __init__(self, folder: RunFolder, size: int, header: bytes) -> None:
-        self._folder, self._size = folder, size
-        self._sections = collections.deque([[header]], maxlen=2)
+    def __init__(self, folder: RunFolder, content: bytes, header: bytes) -> None:
+        self._folder, self._size = folder, len(content)
+        self._sections = collections.deque([[content, b"\n", header]], maxlen=2)
         self._unwritten = b"\n" + header  # A killed run may have left half a line.
         self._handle: BinaryIO | None = None
         self._uploaded_at = time.monotonic()
@@ -198,19 +226,48 @@ def _rows(side: str, first: int, packed: Mapping[str, bytes]) -> Rows:
     }
 
 
-def _after(content: bytes, step: int) -> tuple[Rows, str | None]:
-    """What the latest attempt that went on from `step` has recorded, and under which conditions."""
+def _pack(results: Mapping[str, Sequence[float]]) -> dict[str, bytes]:
+    compared = (key for key in results if not key.startswith("time/"))
+    return {key: array.array("d", results[key]).tobytes() for key in compared}
+
+
+def _encode(packed: Mapping[str, bytes]) -> dict[str, str]:
+    return {key: base64.b64encode(values).decode() for key, values in packed.items()}
+
+
+def _decode(encoded: Mapping[str, str]) -> dict[str, bytes]:
+    return {key: base64.b64decode(values) for key, values in encoded.items()}
+
+
+def _difference(before: Mapping[str, bytes], now: Mapping[str, bytes]) -> str | None:
+    for key in sorted(before.keys() & now.keys()):
+        if before[key] != now[key]:
+            old, new = (array.array("d", side[key])[0] for side in (before, now))
+            return f"{key} was {old!r} and is now {new!r}"
+    return None
+
+
+def _after(content: bytes, step: int) -> tuple[Rows, str | None, dict[str, Mapping[str, str]]]:
+    """What the attempts that went on from `step` have recorded, their conditions, and trials."""
     rows: Rows = {}
+    trials: dict[str, Mapping[str, str]] = {}
     conditions, follows = None, False
     for line in content.splitlines():
         try:
             kind, at, value = json.loads(line)
             if kind in ("start", "save") and at == step:
-                rows, conditions, follows = {}, value, True
+                # An attempt that was refused must leave the rows for the next one to differ from.
+                is_same = kind == "start" and value == conditions
+                rows, trials = (rows, trials) if is_same else ({}, {})
+                conditions, follows = value, True
             elif kind == "start":
                 follows = False
+            elif follows and kind == "parted":
+                rows = {key: row for key, row in rows.items() if key[0] < at}
+            elif kind == "trial":
+                trials |= value if at == step else {}
             elif follows and kind != "save" and at <= step + _STEPS_KEPT:
-                rows |= _rows(kind, at, {key: base64.b64decode(v) for key, v in value.items()})
+                rows |= _rows(kind, at, _decode(value))
         except (AttributeError, TypeError, ValueError):  # Cut by a kill.
             continue
-    return rows, conditions
+    return rows, conditions, trials

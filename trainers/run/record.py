@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from checkpointing import Checkpoint, CheckpointError
 from summaries.internal import mask_secrets
+from trainers.run.identity import Identity
 from trainers.run.progress import Phase, Progress
 from trainers.run.stages import Edit, History
+from trainers.sources.base import Position
 
 OWN = "trainer"
 """The name under which a run's own state is saved beside the user's."""
@@ -17,6 +19,9 @@ KEY = f"{OWN}/ledger"
 
 WRITERS = {"train": f"{OWN}/writer", "eval": f"{OWN}/eval_writer"}
 """The key of the writer of each folder of a run."""
+
+STEP = "train_step"
+"""The name under which `outside` has the values that the step can reach."""
 
 FORMAT = 3
 
@@ -35,6 +40,9 @@ class Record:
         hyperparameters: Their values, and those that the script has given them. None in format 1.
         optimizers: The class of each optimizer, by key.
         copies: The values of variables that differ between the workers of a cluster, by key.
+        identity: What the run computes. None in formats 1 and 2.
+        outside: What the user's code has changed outside the state, as `Outside` gave it.
+        inexact: The first step from which the run may differ from an unbroken one, and why.
         fit: What `fit` adds, or None if the run is not one of `fit`.
     """
 
@@ -47,6 +55,9 @@ class Record:
     hyperparameters: History | None = None
     optimizers: dict[str, str] = dataclasses.field(default_factory=dict)
     copies: dict[str, Any] = dataclasses.field(default_factory=dict)
+    identity: Identity | None = None
+    outside: dict[str, Any] = dataclasses.field(default_factory=dict)
+    inexact: tuple[int, str] | None = None
     fit: dict[str, Any] | None = None
 
     @classmethod
@@ -61,7 +72,12 @@ class Record:
         del fields["format"]
         fields["progress"] = Progress(**fields["progress"])
         fields["edits"] = [Edit(**edit) for edit in fields["edits"]]
-        return cls(**fields)
+        packed = fields.pop("identity", None)
+        return cls(**fields, identity=None if packed is None else Identity.unpack(packed))
+
+    @property
+    def position(self) -> Position:
+        return Position(**self.data["position"])
 
     @property
     def config(self) -> dict[str, Any]:
@@ -70,7 +86,12 @@ class Record:
     def as_plain(self) -> dict[str, Any]:
         progress = vars(self.progress) | {"phase": int(self.progress.phase)}
         edits = [vars(edit) for edit in self.edits]
-        return {"format": FORMAT, **vars(self), "progress": progress, "edits": edits}
+        plain = {
+            "progress": progress,
+            "edits": edits,
+            "identity": self.identity and self.identity.packed,
+        }
+        return {"format": FORMAT, **vars(self), **plain}
 
 
 def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
@@ -91,6 +112,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
         "totals": {key: tuple(pair) for key, pair in saved["totals"].items()},
         "logged": saved["train"],
     }
+    constants = (fit or {}).get("constants", {})
     if fit and fit["validation"]:
         fit = fit | {"validation": _upgrade_position(fit["validation"])}
     return {
@@ -104,7 +126,8 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
         "hyperparameters": saved.get("hyperparameters"),
         "optimizers": saved.get("optimizers", {}),
         "copies": saved.get("copies", {}),
-        "fit": fit and {"constants": {}} | fit,
+        "outside": {STEP: {"values": {label: {"atom": x} for label, x in constants.items()}}},
+        "fit": fit and {name: value for name, value in fit.items() if name != "constants"},
     }
 
 

@@ -4,29 +4,40 @@ import contextlib
 import dataclasses
 import os
 import signal
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checkpointing import Keep
 from summaries import SummaryWriter
-from trainers.errors import NonFiniteError, TrainingError
+from trainers import draws
+from trainers.errors import ChangedError, NonFiniteError
 from trainers.report import Report, direction
+from trainers.run.admission import Admission
+from trainers.run.attempts import AttemptLog
 from trainers.run.checkpoints import Checkpoints, Peers
 from trainers.run.console import Console
 from trainers.run.folder import RunFolder
+from trainers.run.identity import Identity
 from trainers.run.journal import Journal
+from trainers.run.outside import Outside
 from trainers.run.progress import Progress
 from trainers.run.record import Record
 from trainers.run.schedule import Cadence, Clock, Due, Target, finished_epochs
-from trainers.run.settings import differences
+from trainers.run.settings import differences, without_paths
 from trainers.run.signals import Abandoned, Signals
-from trainers.run.stages import Stages
-from trainers.sources.base import Source
+from trainers.run.stages import Edit, Stages
+from trainers.run.waypoints import Waypoints
+from trainers.seeding import is_seeded
+from trainers.sources.base import Listener, Position, Source
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What the user has asked of a run. `Trainer` describes these."""
+    """What the user has asked of a run. `Trainer` describes these.
+
+    Attributes:
+        family: The same for all the calls that were given one logdir, whichever folder each got.
+    """
 
     logdir: str | os.PathLike[str] | None
     cadence: Cadence
@@ -34,6 +45,7 @@ class Options:
     config: Any
     allow_changes: bool
     quiet: bool
+    family: str = ""
 
 
 class Interruption(NamedTuple):
@@ -54,12 +66,13 @@ class Run:
     Args:
         settings: What must stay the same for a resume.
         environment: Gives what should stay the same for an exact one.
-        open_source: Makes the source of batches, given where to send its messages.
+        open_source: Makes the source of batches, given whom to tell what it finds.
 
     Attributes:
         folder: The run's folder, if this process writes it.
         evaluates: There is something to evaluate. Whoever drives the run sets this.
         directions: Gives, for each Keras metric that says so, whether its "min" or "max" is best.
+        identity: What the run computes. Whoever drives the run sets this.
         is_past: The run has gone beyond this call's target, so the call is an earlier stage of a
             script that has been restarted.
     """
@@ -71,7 +84,7 @@ class Run:
         settings: dict[str, Any],
         environment: Callable[[], dict[str, Any]],
         peers: Peers,
-        open_source: Callable[[Console], Source],
+        open_source: Callable[[Listener], Source],
     ) -> None:
         self.options, self.settings, self._environment = options, settings, environment
         self._peers, self.evaluates = peers, False
@@ -84,11 +97,27 @@ class Run:
         self.checkpoints = Checkpoints(shared, peers)
         self.console = Console(options.quiet or not peers.is_chief, folder)
         self.signals = Signals(may_abandon=not peers.has_peers)
-        self.journal = Journal(self.console, may_differ=options.allow_changes)
-        self.source = open_source(self.console)
+        self._attempt = AttemptLog(folder)
+        self.admission = Admission(
+            options.allow_changes, shared, peers, self.console, self._attempt
+        )
+        self.journal = Journal(
+            self.console, lambda: self.admission.permits or bool(self.console.doubt)
+        )
+        self.identity, self.outside, self.waypoints = Identity(), Outside(), Waypoints(folder)
+        self.say, self.warn, self.show_skip = (
+            self.console.say,
+            self.console.warn,
+            self.console.show_skip,
+        )
+        self.source = open_source(self)
         self.progress, self.stages, self.clock = Progress(), Stages(), Clock()
         self.is_past = False
         self._config_is_written = False
+        self._resumed_at: int | None = None
+        self._inexact: tuple[int, str] | None = None
+        self._why_stopped = ""
+        self._muting = contextlib.ExitStack()
 
     # Starting.
 
@@ -98,36 +127,68 @@ class Run:
         keep = self.options.keep
         if keep.metric and not keep.mode:
             keep = dataclasses.replace(keep, mode=direction(keep.metric, self.directions()))
-        with self.checkpoints.opened(state, keep), self.console.opened():
+        with self.checkpoints.opened(state, keep), self.console.opened(), self._recorded(target):
             self.stages.begin(target, reopen)
+            self._muting.close()
             try:
                 yield
             finally:
                 self.writer.sync()
                 self.eval_writer.sync()
+                self.waypoints.flush()
+                self.checkpoints.wait()
+        if self.is_past:  # What the script logs before its next stage, it has logged before.
+            self._muting.enter_context(self.muted())
 
-    def admit(self, record: Record) -> list[str]:
-        """Refuses to go on from a record with other settings. Returns the changes if allowed."""
+    @contextlib.contextmanager
+    def _recorded(self, target: Target) -> Iterator[None]:
+        self._attempt.begin(str(target), self._environment())
+        outcome, self._why_stopped = "stopped", ""
+        try:
+            yield
+            outcome = "stopped" if self._why_stopped else "finished"
+        except Exception as error:
+            outcome = "refused" if isinstance(error, ChangedError) else "failed"
+            self._why_stopped = f"{type(error).__name__}: {getattr(error, 'problem', error)}"
+            raise
+        finally:
+            self._attempt.end(outcome, self._why_stopped.strip()[:1000], self.progress.step)
+
+    def start_afresh(self) -> None:
+        """For a folder without a checkpoint."""
+        self.checkpoints.start_afresh()
+        if self.folder:
+            draws.keep(self.folder)
+        if self.folder and not is_seeded():
+            self.console.say(
+                "This script has no seed. With set_seed(0) at its top, a restart would not be "
+                "refused for a split or a constant that it draws at random."
+            )
+
+    def admit(self, record: Record, changes: Iterable[str] = ()) -> None:
+        """Refuses to go on from a record with other settings, or with these other changes."""
         self._config_is_written = False
+        self._resumed_at, self._inexact = record.progress.step, record.inexact
         saved, now = dict(record.settings), self._environment()
         before = {k: now.get(k) if v is None else v for k, v in record.environment.items()}
         if before.get("gpus") != now.get("gpus") and "eager" not in (saved["mode"], self.mode):
             saved["mode"] = self.mode  # Keras turns XLA on by itself where it finds a GPU.
-        changes = self.allow(differences(saved, self.settings))
+        self.admission.begin(record.progress.step, (self.identity.digest, self.settings))
+        self.admission.judge([*differences(saved, self.settings), *changes])
         if outside := "; ".join(differences(before, now)):
             self.console.warn(f"The resume may not be bit-exact: {outside}.")
-        return changes
 
-    def allow(self, differences: Iterator[str]) -> list[str]:
-        """Announces settings that have changed, or refuses them if changes are not allowed."""
-        if (changes := list(differences)) and not self.options.allow_changes:
-            raise TrainingError(
-                f"The run in {self.checkpoints.folder} has other settings: {'; '.join(changes)}. "
-                "Use another logdir, or go on with allow_changes=True (--allow-changes)."
-            )
-        if changes:
-            self.console.say(f"Continuing with changed settings: {'; '.join(changes)}.")
-        return changes
+    def has_libraries_of(self, record: Record) -> bool:
+        now = self._environment()
+        versions = (name for name in ("keras", "tensorflow", "torch") if name in now)
+        return all(record.environment.get(name) == now[name] for name in versions)
+
+    def data_has_changed(self, change: str) -> None:
+        """For what only reading the data shows."""
+        if not self.admission.allowed and not self.outside.steers_data:
+            self.admission.judge([change], alone=True)
+            self.admission.keep()
+            self.stages.edits.append(Edit(self.progress.step, None, {"given": {}}, {}, change))
 
     @property
     def mode(self) -> str:
@@ -139,18 +200,20 @@ class Run:
         with self.signals.abandoning():
             self.source.seek(data | {"step": progress.step})
 
-    def has_passed_target(self) -> bool:
-        step, stage_end = self.progress.step, self.stages.end_of_this_stage()
+    def has_passed_target(self, step: int, position: Source | Position) -> bool:
+        stage_end = self.stages.end_of_this_stage()
         ended_earlier = stage_end is not None and stage_end.step < step
-        return ended_earlier or self.stages.target.is_passed(step, self.source)
+        return ended_earlier or self.stages.target.is_passed(step, position)
 
     def checking_repeats(
         self, program: object, values: Mapping[str, object]
     ) -> contextlib.AbstractContextManager:
         """Inside, results go to the journal, and are compared with an earlier attempt's."""
         cadence = self.options.cadence
-        choices = self.settings, self._environment(), cadence.log_every, cadence.evaluate_every
+        settings = without_paths(self.settings), self.identity.digest
+        choices = settings, self._environment(), cadence.log_every, cadence.evaluate_every
         folder = None if self._peers.is_remote else self.folder
+        self._attempt.note(first_step=self.progress.step)
         return self.journal.watching(folder, self.progress.step, [choices, program], values)
 
     def write_config(self) -> None:
@@ -213,6 +276,8 @@ class Run:
 
     def save(self, metrics: Mapping[str, float], **more: Any) -> None:
         """Starts a save. `more` are the fields of the record that the run does not know itself."""
+        if self._resumed_at is not None and self.console.doubt:
+            self._inexact = self._inexact or (self._resumed_at, self.console.doubt)
         record = Record(
             progress=self.progress,
             data=self.source.state_dict(),
@@ -220,6 +285,8 @@ class Run:
             environment=self._environment(),
             target=str(self.stages.target),
             edits=self.stages.edits,
+            identity=self.identity,
+            inexact=self._inexact,
             **more,
         )
         self.checkpoints.save(record, metrics)
@@ -253,6 +320,12 @@ class Run:
             last = "There is no checkpoint to go back to."
         error = NonFiniteError(f"{problem} {last}", step, key)
         error.remedy = "Try a lower learning rate, or clip the gradients."
+        if saved_step is not None:
+            error.remedy = (
+                "Its weights may have begun to diverge, so start again in another logdir, with a "
+                "lower learning rate or clipped gradients. Or go back to an earlier checkpoint "
+                "with `stepkeeper rewind`, and lower the rate there."
+            )
         return error
 
     def say_why_it_stops(self, received: int) -> None:
@@ -262,4 +335,5 @@ class Run:
         why = f"on {signal.Signals(received).name}" if received else "as the time is up"
         is_saved = self.checkpoints.saved_step == step
         saved = " The run is saved; run the same command again to go on." if is_saved else ""
+        self._why_stopped = why
         self.console.say(f"Stopping at step {step} {why}.{saved}")

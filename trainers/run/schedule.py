@@ -6,7 +6,7 @@ import numbers
 import time
 from typing import NamedTuple
 
-from trainers.sources.base import Source
+from trainers.sources.base import Position, Source
 
 SAVE_SECONDS = 600.0
 """The time between saves in a run with no `save_every`."""
@@ -48,7 +48,7 @@ class Cadence:
         return min(gaps, default=math.inf)
 
 
-def finished_epochs(source: Source) -> int:
+def finished_epochs(source: Source | Position) -> int:
     return source.epoch + source.between_epochs
 
 
@@ -68,12 +68,12 @@ class Target:
     def __str__(self) -> str:
         return f"steps={self.steps}" if self.epochs is None else f"epochs={self.epochs}"
 
-    def is_reached(self, step: int, source: Source) -> bool:
+    def is_reached(self, step: int, source: Source | Position) -> bool:
         if self.epochs is None:
             return step >= (self.steps or 0)
         return finished_epochs(source) >= self.epochs
 
-    def is_passed(self, step: int, source: Source) -> bool:
+    def is_passed(self, step: int, source: Source | Position) -> bool:
         """Whether an earlier run with a higher target has gone beyond this one."""
         if self.epochs is None:
             return step > (self.steps or 0)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from summaries.internal import MASK, mask_secrets
+from trainers.watch.digests import is_path
 
 
 def as_json(config: Any) -> dict[str, Any]:
@@ -41,9 +42,30 @@ def _simplify(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}. Use numbers, strings, lists and dicts.")
 
 
+def without_paths(settings: Any) -> Any:
+    """Settings that are the same wherever their files lie, and whatever their secrets are."""
+    if isinstance(settings, Mapping):
+        return sorted((k, without_paths(v)) for k, v in settings.items() if v is not MASK)
+    if isinstance(settings, list | tuple):
+        return list(map(without_paths, settings))
+    return "a path" if _is_local_path(settings) else settings
+
+
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    """One phrase for each entry that is not the same."""
-    return (f"{name} was {old} and is now {new}" for name, old, new in unequal(saved, now))
+    """One phrase for each entry that is not the same. A file or a folder may have moved."""
+    for name, old, new in unequal(saved, now):
+        if not (old[0] == new[0] == '"' and _has_moved(json.loads(old), json.loads(new))):
+            yield f"{name} was {old} and is now {new}"
+
+
+def _is_local_path(value: Any) -> bool:
+    return isinstance(value, str) and "://" not in value and is_path(value)
+
+
+def _has_moved(old: str, new: str) -> bool:
+    has_its_name = os.path.basename(old.rstrip(os.sep)) == os.path.basename(new.rstrip(os.sep))
+    is_gone = os.path.exists(new) and not os.path.exists(old)
+    return os.sep in old and _is_local_path(new) and (has_its_name or is_gone)
 
 
 def unequal(

@@ -27,7 +27,8 @@ class Edit:
     Attributes:
         step: The last step before the change.
         stage: The target of the call of `train` that ended there, if the next call had another.
-        before: The hyperparameters until then.
+        before: Under "given", what the script had first given the `new` ones. Format 2 kept no
+            checkpoint of a stage, and has the whole `History` here instead.
         new: The hyperparameters that the script set.
         other: What else the script changed, which a replay cannot do again.
     """
@@ -65,10 +66,16 @@ class Stages:
             return None
         return next((edit for edit in self.edits if edit.stage == str(self.target)), None)
 
-    def log(self, progress: Progress, change: Change, other: str) -> None:
-        """Logs what the script changed between two calls, and reopens a stopped run if asked."""
+    def log(self, progress: Progress, change: Change, other: str, *, follows: bool) -> None:
+        """Logs what the script changed between two calls, and reopens a stopped run if asked.
+
+        Args:
+            follows: This process has had a call that ended at this step.
+        """
         target = str(self.target)
         reopened = self.reopens and progress.reopen(target, self._reopened_for.count(self.target))
-        if change.new or other or reopened:
-            ended = progress.phase == Phase.CONCLUDED and self.previous != target
-            self.edits.append(Edit(progress.step, self.previous if ended else None, *change, other))
+        ended = progress.phase == Phase.CONCLUDED and self.previous != target
+        if change.new or other or reopened or (ended and follows):
+            given = {key: change.before["given"][key][:1] for key in change.new}
+            stage = self.previous if ended else None
+            self.edits.append(Edit(progress.step, stage, {"given": given}, change.new, other))

@@ -11,6 +11,8 @@ import tensorflow as tf
 import xxhash
 
 from trainers.seeding import current_seed, derive_seed
+from trainers.watch import digests
+from trainers.watch.description import Entry, Parts
 
 _PIECE_BYTES = 2**18
 _PIECES_OF_A_FILE = 256
@@ -57,6 +59,14 @@ class Arrays:
 
     def __iter__(self) -> Iterator:
         return Batching(self, current_seed()).batches(0)
+
+    def _described(self) -> Parts:
+        """For the description of a run."""
+        parts = {"rows": self._table.rows, "batch_size": self._batch_size, "shuffle": self._shuffle}
+        parts["drop_remainder"] = self._used < self._table.rows
+        return Parts(
+            "Arrays", parts | {name: Entry("", x) for name, x in self._table.contents.items()}
+        )
 
 
 class Batching:
@@ -133,6 +143,16 @@ class Table:
     def digests(self) -> dict[str, str]:
         """A hash of each column."""
         return {name: _digest(column) for name, column in self.columns.items()}
+
+    @functools.cached_property
+    def contents(self) -> dict[str, str]:
+        """Like `digests`, but a column of paths goes by its files, wherever those lie."""
+        return {
+            name: digests.of_array(x, files=True)
+            if x.dtype.kind in "OSTU"
+            else f"#{self.digests[name]}"
+            for name, x in self.columns.items()
+        }
 
     def _collect(self, part: Any, name: str) -> Any:
         """Adds the arrays in `part` to the columns. Returns it with their names in their places."""

@@ -13,6 +13,9 @@ class Listener(Protocol):
 
     def say(self, message: str) -> None: ...
     def warn(self, message: str) -> None: ...
+    def data_has_changed(self, change: str) -> None:
+        """Raises unless that is allowed."""
+
     def show_skip(self, unit: str, done: int, total: int) -> None: ...
 
 
@@ -41,6 +44,10 @@ class Position(NamedTuple):
     epoch: int = -1
     taken: int = 0
     ended: bool = True
+
+    @property
+    def between_epochs(self) -> bool:
+        return self.ended
 
 
 class Batches(Protocol):
@@ -109,6 +116,14 @@ class Source(abc.ABC):
         """The shuffles and generators that nobody else may use until this epoch is over."""
         return []
 
+    @property
+    def places(self) -> list[Any]:
+        """The `Place`s of the values that the data's own Python can reach."""
+        return []
+
+    def take_turns(self) -> None:  # noqa: B027 (most sources have no threads)
+        """Says that other code draws from the global generators, so no thread of the data may."""
+
     @abc.abstractmethod
     def peek(self) -> Any:
         """The coming batch. It starts the next epoch if one has ended."""
@@ -146,16 +161,13 @@ class Source(abc.ABC):
         return {"position": position._asdict(), "source": {"kind": self.kind, **self._notes()}}
 
     def seek(self, record: dict[str, Any]) -> None:
-        """Goes to a position, forwards or backwards, and warns if the data there has changed.
+        """Goes to a position, forwards or backwards, and tells if the data there has changed.
 
         Data that must be read to get there is read only when the next batch is asked for.
         """
         position, notes = Position(**record["position"]), record["source"]
         if notes["kind"] != self.kind:
-            self._listener.say(
-                f"This run has read {notes['kind']} so far, and now reads {self.kind}. It goes on "
-                "at the same epoch and batch, in the order of the new data."
-            )
+            self._listener.data_has_changed(f"the data was {notes['kind']}, and is now {self.kind}")
             notes = {}
         self._step = record.get("step", 0)
         self._go_to(position, notes)
@@ -164,6 +176,9 @@ class Source(abc.ABC):
     def is_behind(self) -> bool:
         """Whether `seek` has put off some reading, which may take long."""
         return False
+
+    def verify(self) -> None:  # noqa: B027 (most sources are checked by `seek`)
+        """For a run that will read no more: does those of `catch_up`'s checks that are quick."""
 
     def catch_up(self) -> None:  # noqa: B027 (most sources put nothing off)
         """Does now what `seek` has put off. It starts no new epoch."""

@@ -16,7 +16,6 @@ CANNOT_GO_BACK = (
     "once. Start the program again. In Python, pass a function that makes a new iterator: "
     "data=lambda epoch: batches()."
 )
-_GOES_ON = "The run goes on with the new data, so it differs from one that was never stopped."
 
 
 def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
@@ -32,6 +31,12 @@ def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
 def _races(epochs: Epochs, reader: Reader) -> Iterator[str]:
     """The reasons why even two unbroken runs differ."""
     if pipeline := epochs.pipeline:
+        has_chance = pipeline.has_unseeded_noise and not epochs.can_renew_noise
+        if has_chance or not all(stage.is_seeded for stage in pipeline.stages):
+            yield (
+                "The data shuffles or draws without a seed, in a pipeline that cannot be given "
+                "one, so no two runs see the same batches. Call set_seed before making the data."
+            )
         yield from _races_in(pipeline, python_draws=len(epochs.drawing) > len(pipeline.variables))
     if isinstance(reader, PyDatasetReader) and reader.has_threads and epochs.drawing:
         yield (
@@ -49,11 +54,6 @@ def _races_in(pipeline: Pipeline, *, python_draws: bool) -> Iterator[str]:
             "the same. Give each map a generator of its own."
         )
     for stage in pipeline.stages:
-        if not stage.is_seeded:
-            yield (
-                "The data shuffles or draws without a seed, so no two runs see the same batches. "
-                "Call set_seed before making the data."
-            )
         draws = stage.random_ops or stage.variables or (stage.runs_python and python_draws)
         if stage.is_parallel and draws:
             yield (
@@ -85,30 +85,27 @@ def _draws_in_two_threads(pipeline: Pipeline, python_draws: bool) -> bool:
     return any(len(threads) > 1 for threads in threads_of.values())
 
 
-def explain_difference(epochs: Epochs, reader: Reader, step: int | None) -> str:
+def reason_for_chance(epochs: Epochs, reader: Reader) -> str | None:
+    """Why the same data may well give other batches than before, if a reason is known."""
+    if epochs.pipeline and epochs.pipeline.reads_variables and not epochs.pipeline.variables:
+        return "It reads a variable, which may have changed since the epoch began."
+    return next(_races(epochs, reader), None)
+
+
+def explain_difference(epochs: Epochs) -> str:
     """For batches whose fingerprints are not the saved ones."""
-    start = f"The data at step {step} is not what it was before, so the resume is not exact."
-    if known := next(_races(epochs, reader), None):
-        return f"{start} {known}"
     if epochs.is_function or epochs.is_opaque or epochs.runs_python:
         return (
-            f"{start} Either its contents have changed, or its Python code depends on something "
-            "that is not saved: a generator that has no seed, lives in a worker process or is "
-            "shared with the step, or an order or a count that it keeps between epochs. Make each "
-            "epoch depend only on its number, or give the loader "
-            "state_dict and load_state_dict."
+            "the data gives other batches than before. Its contents have changed, or its code "
+            "depends on something that is not saved, such as a generator without a seed or a "
+            "count that it keeps between epochs. Let each epoch depend only on its number, or "
+            "give the loader state_dict and load_state_dict"
         )
-    return (
-        f"{start} Its arrays, files or stages have changed, or a variable that it reads has. If "
-        "the arrays are drawn or split at random, seed that."
-    )
+    return "the data gives other batches than before"
 
 
 def explain_length(was: float | None, now: float) -> str:
-    return (
-        f"The data has changed since the checkpoint: an epoch had {was:.0f} batches and now has "
-        f"{now:.0f}. {_GOES_ON}"
-    )
+    return f"the data had {was:.0f} batches in an epoch, and now has {now:.0f}"
 
 
 def explain_sizes(was: list[int], now: list[int]) -> str:
@@ -116,10 +113,7 @@ def explain_sizes(was: list[int], now: list[int]) -> str:
         " and ".join(str(size) if size >= 0 else "uncounted" for size in sizes)
         for sizes in (was, now)
     )
-    return (
-        f"The data has changed since the checkpoint: it was made from {before} elements and now "
-        f"from {after}. {_GOES_ON}"
-    )
+    return f"the data was made from {before} elements, and is now made from {after}"
 
 
 def explain_empty(data: Any, epoch: int) -> str:

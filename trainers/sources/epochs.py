@@ -25,28 +25,30 @@ class Epochs:
 
     Args:
         data: A dataset, another iterable of batches, or a function from the epoch to either.
+        in_turn: Read a dataset that runs Python without threads.
 
     Attributes:
         current: The data of the epoch that was opened last.
         pipeline: Describes `current`, if that is a `tf.data.Dataset`.
         start: The states of the `generators` as that epoch began.
         drawing: Those generators, and the global ones, that its first batch drew from.
+        is_mended: `current` is a copy of the user's dataset, with seeds or without threads.
         has_workers: The data reads its batches in processes that it has started.
         own_noise: Each epoch after the first gets other seeds for its `tf.random` ops.
         seeds_globals: Each epoch begins by seeding the generators of Python, NumPy and PyTorch.
     """
 
-    def __init__(self, data: Any, seed: int) -> None:
-        self.data = self.current = data
+    def __init__(self, data: Any, seed: int, in_turn: bool = False) -> None:
+        self._seed, self._in_turn, self.is_mended = seed, in_turn, False
+        self.pipeline = self._pipeline_of(data)
+        self.data = self.current = data = self.pipeline.dataset if self.pipeline else data
         self.is_function = batches.is_function(data)
-        self.pipeline = Pipeline(data) if isinstance(data, tf.data.Dataset) else None
         self.reach = Reach(data)
         self.shuffles = carried.Shuffles(self.reach.datasets, self.pipeline, self.is_function)
         self.start: list = []
         self.drawing: list = []
         self.has_workers = bool(getattr(data, "num_workers", 0))
         self.own_noise = self.seeds_globals = True
-        self._seed = seed
         self._in_reach = self.reach.generators if self.runs_python else []
         self._memory = carried.LoaderMemory(data if self.has_memory else None)
         self._known: dict[int, tuple[list, list[Mark]]] = {0: (self.states(), [])}
@@ -187,16 +189,27 @@ class Epochs:
 
     def _call(self, epoch: int, seed: int) -> None:
         with borrowing((), seed if self.seeds_globals else None):
-            self.current = data = self.data(epoch)
+            data = self.data(epoch)
         batches.check_batches(data, f"data({epoch})")
-        self.pipeline = Pipeline(data) if isinstance(data, tf.data.Dataset) else None
+        self.pipeline = self._pipeline_of(data, epoch)
+        self.current = self.pipeline.dataset if self.pipeline else data
+
+    def _pipeline_of(self, data: Any, *number: int) -> Pipeline | None:
+        if not isinstance(data, tf.data.Dataset):
+            return None
+        pipeline = Pipeline(data)
+        in_turn = self._in_turn and pipeline.runs_python
+        mended = repairs.rebuilt(pipeline, derive_seed(self._seed, *number), in_turn=in_turn)
+        self.is_mended = mended is not data
+        return pipeline if mended is data and not in_turn else Pipeline(mended, in_turn)
 
     def _make_reader(self, epoch: int, seed: int) -> Reader:
         data, pipeline = self.current, self.pipeline
         if pipeline:
             self._locks = repairs.claim_cache_files(pipeline)
-            if epoch and self.own_noise and self.repeats_noise and self.can_renew_noise:
-                data = repairs.with_own_noise(data, epoch)
+            is_repeat = epoch and self.own_noise and self.repeats_noise
+            if (is_repeat or pipeline.has_unseeded_noise) and self.can_renew_noise:
+                data = repairs.with_own_noise(data, self._seed, epoch * self.own_noise)
             return DatasetReader(repairs.without_autotuning(data, pipeline), pipeline)
         if isinstance(data, Arrays):
             return Reader(Batching(data, self._seed).batches(epoch))

@@ -116,10 +116,7 @@ class ArraySource(Source):
     def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
         epoch, taken, ended = position
         if notes and (change := self._describe_change(notes)):
-            self._listener.warn(
-                f"The data has changed since the checkpoint: {change}. The run goes on with the "
-                "new data, so it differs from one that was never stopped."
-            )
+            self._listener.data_has_changed(f"data: {change}")
         if not ended and taken > self.length:  # It was endless, or longer.
             epoch, taken = epoch + (taken - 1) // self.length, (taken - 1) % self.length + 1
         self.epoch, self.taken = epoch, self.length if ended and taken else taken
@@ -129,14 +126,10 @@ class ArraySource(Source):
         now = self._notes()
         for name, value in now["settings"].items():
             if value != notes["settings"][name]:
-                return f"{name} was {notes['settings'][name]} and is {value}"
+                return f"{name} was {notes['settings'][name]} and is now {value}"
         names = [name for name, x in now["digests"].items() if x != notes["digests"].get(name)]
-        if not names:
-            return ""
-        return (
-            f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} other contents "
-            "(if they are drawn or split at random, seed that)"
-        )
+        names = [name for name in names if self._table.columns[name].dtype.kind not in "OSTU"]
+        return f"{names[0]} has changed" if names else ""
 
 
 def _has_gpu() -> bool:

@@ -13,6 +13,7 @@ from trainers.sources import batches, carried, tf_internals
 from trainers.sources.base import Listener, Source
 from trainers.sources.batches import END
 from trainers.sources.epochs import Epochs
+from trainers.sources.pipeline import Stage
 from trainers.sources.reach import Reach
 from trainers.sources.readers import Reader
 
@@ -21,7 +22,7 @@ class Passes:
     """An Evaluator's data. Pass number n depends on n alone, in whatever order they are read."""
 
     def __init__(self, data: Any) -> None:
-        self._is_function = batches.is_function(data)
+        self.data, self._is_function = data, batches.is_function(data)
         if isinstance(data, Iterator) and not self._is_function:
             raise ValueError(
                 "The Evaluator's data is an iterator, which can be read only once. "
@@ -107,6 +108,7 @@ class Bystanders:
         self._used = {id(thing) for thing in (*reach.datasets, *own, *written)}
         self._generators = [] if keep_generators else reach.generators
         self._shuffles = [stage for stage in reach.datasets if tf_internals.reshuffles(stage)]
+        self._unchecked = self._shuffles
         self._counter_of = functools.cache(tf_internals.ShuffleCounter)
         self._has_warned = False
 
@@ -125,6 +127,12 @@ class Bystanders:
                 "the step. That changes the batches to come, and a resume cannot repeat it. Make "
                 "it a dataset of its own, or evaluate only where an epoch ends."
             )
+        if not all(Stage(stage, ()).is_seeded for stage in self._unchecked):
+            self._listener.warn(
+                "An evaluation or a hook reads a dataset that shuffles without a seed, so its "
+                "results depend on chance. Call set_seed before making it, or use an Evaluator."
+            )
+        self._unchecked = []
         for stage in self._shuffles:
             if id(stage) not in in_use:
                 self._counter_of(stage).set(2 * number)

@@ -45,7 +45,8 @@ class Stage:
         self.name = tf_internals.stage_name(dataset)
         self.graphs = tf_internals.stage_graphs(dataset)
         self.nodes = [node for graph in self.graphs for node in nodes_of(graph.as_graph_def())]
-        self.random_ops = [node for node in self.nodes if is_random(node)]
+        is_seeded = any(map(tf_internals.is_seeded, tf_internals.stage_wrappers(dataset)))
+        self.random_ops = [] if is_seeded else list(filter(is_random, self.nodes))
         self.variables = [v for graph in self.graphs for v in written_variables(graph)]
         self.runs_python = any("PyFunc" in node.op for node in self.nodes)
         self.reshuffles = tf_internals.reshuffles(dataset)
@@ -58,8 +59,7 @@ class Stage:
 
     @property
     def is_seeded(self) -> bool:
-        seeds = argument(self.dataset, "seed"), argument(self.dataset, "seed2")
-        return seeds != (0, 0) and all(map(_is_seeded, self.random_ops))
+        return (argument(self.dataset, "seed"), argument(self.dataset, "seed2")) != (0, 0)
 
     @property
     def is_parallel(self) -> bool:
@@ -75,10 +75,14 @@ class Stage:
 
 
 class Pipeline:
-    """A dataset and all that it is made from."""
+    """A dataset and all that it is made from.
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
-        self.dataset = dataset
+    Args:
+        in_turn: It is to be read without threads, as other code uses its Python's generators.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, in_turn: bool = False) -> None:
+        self.dataset, self.in_turn = dataset, in_turn
         self.stages = [Stage(stage, later) for stage, later in walk(dataset)]
         self.variables = list({id(v): v for s in self.stages for v in s.variables}.values())
         self.reads_variables = any(graph.variables for s in self.stages for graph in s.graphs)
@@ -101,7 +105,11 @@ class Pipeline:
     def runs_ahead(self) -> bool:
         """Whether a thread may read it while the step runs."""
         by_itself = any(stage.name in _RUN_AHEAD for stage in self.stages)
-        return by_itself or self.dataset.options().autotune.enabled or not self.reads_variables
+        return (
+            by_itself
+            or self.dataset.options().autotune.enabled
+            or not (self.reads_variables or self.in_turn)
+        )
 
     @property
     def has_fixed_length(self) -> bool:
@@ -120,6 +128,20 @@ class Pipeline:
         """Whether it has seeded `tf.random` ops, which start again with each iterator."""
         fresh = (stage for stage in self.stages if "Cache" not in stage.later)
         return not self.is_endless and any(_is_seeded(n) for s in fresh for n in s.random_ops)
+
+    @property
+    def draws_by_chance(self) -> bool:
+        """Whether its TensorFlow draws would depend on timing, or be the same in each epoch."""
+        drawing = [stage for stage in self.stages if stage.random_ops or stage.variables]
+        threads = {(id(variable), s.thread) for s in drawing for variable in s.variables}
+        races = any(s.is_parallel or (s.variables and s.is_cut_off) for s in drawing)
+        needs_copy = (self.repeats_noise or self.has_unseeded_noise) and not races
+        is_stuck = needs_copy and (self.has_resources or not self.can_copy)
+        return races or is_stuck or len(threads) > len(self.variables)
+
+    @property
+    def has_unseeded_noise(self) -> bool:
+        return not all(_is_seeded(node) for stage in self.stages for node in stage.random_ops)
 
     @functools.cached_property
     def can_copy(self) -> bool:

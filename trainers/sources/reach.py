@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from trainers.sources import tf_internals
 from trainers.sources.base import Source
+from trainers.watch.code import is_users_code
 from trainers.watch.generators import global_generators, is_generator
-from trainers.watch.places import find
+from trainers.watch.places import Place, find
 
 _SEEDED = (tf.random.Generator, keras.random.SeedGenerator, keras.Layer)
 
@@ -29,6 +30,11 @@ class Reach:
         values = {id(place.get()): place.get() for place in self.places}.values()
         self.generators = [*{id(x): x for value in values for x in _generators(value)}.values()]
         self.datasets = [value for value in values if isinstance(value, tf.data.Dataset)]
+
+    @property
+    def authored_places(self) -> list[Place]:
+        """Those that the user's own code names."""
+        return [x for x in self.places if any(map(is_users_code, x.code))]
 
     @functools.cached_property
     def uses_global_generators(self) -> bool:

@@ -96,7 +96,7 @@ class DatasetReader(Reader):
     def __init__(self, dataset: tf.data.Dataset, pipeline: Pipeline) -> None:
         super().__init__(dataset)
         self._dataset, self._pipeline = dataset, pipeline
-        self.has_threads = True
+        self.has_threads = pipeline.runs_ahead or not pipeline.in_turn
         self.why_no_marks = pipeline.why_not_saved() if pipeline.is_endless else ""
         self._specs = tf.nest.flatten(dataset.element_spec, expand_composites=True)
 

@@ -32,6 +32,7 @@ class StreamSource(Source):
         super().__init__(listener)
         if not batches.is_function(data):
             batches.check_batches(data, "data")
+        self._data, self._seed = data, seed
         self.epochs = Epochs(data, seed)
         self._reader = Reader(())
         self._example: Any = None
@@ -69,6 +70,15 @@ class StreamSource(Source):
         late = [stage.dataset for stage in pipeline.opened_late()] + self.epochs.shuffles.inner
         return late + (self.shared if pipeline.runs_ahead else [])
 
+    @property
+    def places(self) -> list[Any]:
+        is_static = not self.epochs.runs_python or isinstance(self._data, list | tuple)
+        return [] if is_static else self.epochs.reach.places
+
+    def take_turns(self) -> None:
+        if self.epochs.runs_python and self.epochs.reach.uses_global_generators:
+            self.epochs = Epochs(self._data, self._seed, in_turn=True)
+
     def peek(self) -> Any:
         if self._reader.is_ahead and not self.is_behind and not self._take_back:
             return self._reader.batch
@@ -88,7 +98,7 @@ class StreamSource(Source):
             self._open(self.epoch + 1)
             self.epoch, self.taken, self.between_epochs = self.epoch + 1, 0, False
             if self.epoch == 0 and self._origin not in ("", self._first):
-                self._tell(diagnosis.explain_difference(self.epochs, self._reader, 0))
+                self._report_difference()
             self._origin = self._first if self.epoch == 0 else self._origin
         if self.epochs.has_workers:
             self._reader.look_ahead()
@@ -200,12 +210,18 @@ class StreamSource(Source):
             self.epochs.finish()
             self.length, expected, self._expected_length = self.taken, self._expected_length, None
             if expected not in (None, self.length):
-                self._tell(diagnosis.explain_length(expected, self.length))
+                self._listener.data_has_changed(diagnosis.explain_length(expected, self.length))
 
     def _tell(self, message: str) -> None:
         if message not in self._told:
             self._told.add(message)
             self._listener.warn(message)
+
+    def _report_difference(self) -> None:
+        if reason := diagnosis.reason_for_chance(self.epochs, self._reader):
+            self._tell(f"The data at step {self._step} is not what it was before. {reason}")
+        else:
+            self._listener.data_has_changed(diagnosis.explain_difference(self.epochs))
 
     # Saving the position, and getting back to it.
 
@@ -223,6 +239,7 @@ class StreamSource(Source):
             "sizes": epochs.pipeline.sizes if epochs.pipeline else None,
             "shuffles": epochs.shuffles.state_dict(),
             "own_noise": epochs.own_noise,
+            "mended": epochs.is_mended,
             "start": epochs.start,
             "now": epochs.states(),
             "marks": reader.marks(),
@@ -235,6 +252,8 @@ class StreamSource(Source):
             self._close()
         elif position.epoch <= 0 and position.taken < self._reader.index:
             raise TrainingError(diagnosis.CANNOT_GO_BACK)
+        if self.epochs.is_mended and "first" in notes and "mended" not in notes:
+            notes = {"length": notes.get("length")}  # Formats 1 and 2 left its batches to chance.
         if "format_1" in notes:
             self.epochs.shuffles.start_here()
             notes = notes | {"own_noise": False}
@@ -246,6 +265,13 @@ class StreamSource(Source):
         self._is_open = self.is_paused = False
         if self.epoch >= 0 and self.epochs.pipeline is None:
             self.example()  # Only a batch tells what the step must be traced with.
+
+    def verify(self) -> None:
+        notes = self._sought or {}
+        if notes.get("first") and self.epochs.runs_python and not notes.get("marks"):
+            self.example()
+            if notes["first"] != self._first:
+                self._report_difference()
 
     @property
     def is_behind(self) -> bool:
@@ -266,8 +292,10 @@ class StreamSource(Source):
         marks = notes.get("marks", [])
         same = bool(marks and is_loader) or notes.get("first") in (None, self._first)
         if marks and (same or is_loader):
-            same = any(reader.jump(mark) for mark in marks)
+            # A dataset that cannot jump, as when it has gained a prefetch, is read up to there.
+            has_jumped = any(reader.jump(mark) for mark in marks)
             if isinstance(reader, LoaderReader):
+                same = has_jumped
                 reader.adopt(marks)
                 self._first = notes["first"]
         # Without a first batch on record, the program may have changed the data since the epoch.
@@ -328,10 +356,10 @@ class StreamSource(Source):
         is_fixed = not self.epochs.is_function and pipeline and pipeline.has_fixed_length
         is_declared = batches.length(self.epochs.current) is not None
         if was and length and was != length and (self.between_epochs or is_declared or is_fixed):
-            self._tell(diagnosis.explain_length(was, length))
+            self._listener.data_has_changed(diagnosis.explain_length(was, length))
         elif pipeline and notes.get("sizes", pipeline.sizes) not in (None, pipeline.sizes):
-            self._tell(diagnosis.explain_sizes(notes["sizes"], pipeline.sizes))
+            self._listener.data_has_changed(diagnosis.explain_sizes(notes["sizes"], pipeline.sizes))
         elif not same:
-            self._tell(diagnosis.explain_difference(self.epochs, self._reader, self._step))
+            self._report_difference()
         elif is_fixed and length is None:
             self._expected_length = was

@@ -1,14 +1,18 @@
 """The private parts of tf.data that the sources need. A test fails if any of them changes."""
 
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import tensor_pb2
+from tensorflow.python.data.ops import structured_function
+from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context
 
 _IGNORE_STATEFUL_OPS = 1
+_KEPT_AS = {"dataset": "_input_dataset", "options": "_options_attr"}
 _ENTRY = b"\n\x14tensorflow::Iterator"  # How each entry of a saved iterator starts.
 DRAWS = b"epoch_num_random_samples"
 """The key under which a saved iterator holds the count of one shuffle's draws."""
@@ -29,9 +33,98 @@ def stage_graphs(stage: tf.data.Dataset) -> list[tf.Graph]:
     return [wrapper.function.graph for wrapper in stage._functions()]
 
 
+def stage_wrappers(stage: tf.data.Dataset) -> list[Any]:
+    """What tf.data keeps of each of a stage's functions. Its `function` is the concrete one."""
+    return stage._functions()
+
+
+def with_arguments(stage: tf.data.Dataset, change: Callable[[Any], Any], **more: Any) -> Any:
+    """A stage like this one, with `change` applied to the datasets that it reads.
+
+    Its functions are not traced again. Raises `LookupError` if it has not kept its arguments.
+    """
+    arguments = {}
+    for name, parameter in list(inspect.signature(type(stage).__init__).parameters.items())[1:]:
+        if (kept := _KEPT_AS.get(name, f"_{name}")) in vars(stage):
+            arguments[name] = _as_argument(vars(stage)[kept], change)
+        elif parameter.default is parameter.empty:
+            raise LookupError(f"its {stage_name(stage)} stage cannot be made again")
+    if "_seed2" in vars(stage):
+        arguments["seed"] = int(stage._seed2)
+    if isinstance(choice := arguments.get("deterministic"), str):
+        arguments["deterministic"] = {"true": True, "false": False}.get(choice)
+    return type(stage)(**arguments | more)
+
+
+def stage_callable(stage: tf.data.Dataset) -> Callable:
+    return _as_callable(stage._functions()[0])
+
+
+def _as_argument(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, structured_function.StructuredFunctionWrapper):
+        return _as_callable(value)
+    leaves = tf.nest.flatten(value) if isinstance(value, list | tuple | dict) else [value]
+    has_datasets = leaves and all(isinstance(leaf, tf.data.Dataset) for leaf in leaves)
+    return tf.nest.map_structure(change, value) if has_datasets else value
+
+
+def _as_callable(wrapper: Any) -> Callable:
+    """Calls a stage's function as it was traced. Python's values may be others by now."""
+
+    def call(*element: Any) -> Any:
+        return call_traced(
+            wrapper, element if type(wrapper._input_structure) is tuple else element[0]
+        )
+
+    return in_place_of(wrapper, call, is_seeded=is_seeded(wrapper))
+
+
+def in_place_of(wrapper: Any, function: Callable, *, is_seeded: bool) -> Callable:
+    """Marks a function that calls a stage's, so that the user's own can still be found."""
+    marked = tf.autograph.experimental.do_not_convert(function)
+    vars(marked).update(original=python_of(wrapper), is_seeded=is_seeded)
+    return marked
+
+
+def is_seeded(wrapper: Any) -> bool:
+    """Whether a stage's function draws only from its element's seed."""
+    return getattr(wrapper._func, "is_seeded", False)
+
+
+def python_of(wrapper: Any) -> Callable:
+    return getattr(wrapper._func, "original", wrapper._func)
+
+
+def call_traced(wrapper: Any, element: Any, handles: Mapping[int, tf.Tensor] | None = None) -> Any:
+    """Calls the graph of a stage's function. `handles` replace those that it captured, by id."""
+    function, tensors = (
+        wrapper.function,
+        structure.to_tensor_list(wrapper._input_structure, element),
+    )
+    captured = [(handles or {}).get(id(x), x) for x in function.captured_inputs]
+    results = tf.nest.flatten(function._call_flat(tensors, captured))
+    return structure.from_compatible_tensor_list(wrapper.output_structure, results)
+
+
+def traced_again(wrapper: Any, name: str) -> Any:
+    """A stage's function, traced now, in a graph whose name starts with `name`."""
+    return structured_function.StructuredFunctionWrapper(
+        wrapper._func, f"{name}()", input_structure=wrapper._input_structure
+    )
+
+
+def local_variable(value: tf.Tensor) -> tf.Tensor:
+    """The handle of a variable that each call of the function under trace makes anew."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
+    )
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle
+
+
 def stage_functions(stage: tf.data.Dataset) -> list[Callable]:
     """The Python functions from which those graphs were traced."""
-    return [wrapper._func for wrapper in stage._functions()]
+    return list(map(python_of, stage._functions()))
 
 
 def argument(stage: tf.data.Dataset, name: str) -> Any:

@@ -1,22 +1,46 @@
-"""Whose code a function or a class is, and which names a function uses."""
+"""Whose code a function or a class is, and what a function's source says.
+
+No value can show these things, so this is the one place that reads the user's source.
+"""
 
 import ast
+import collections
 import functools
+import hashlib
 import linecache
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
+from typing import Any, NamedTuple
 
 STEPKEEPER = {"checkpointing", "summaries", "trainers"}
-LIBRARIES = STEPKEEPER | {
+REPORTERS = {
+    *("aim", "clearml", "comet_ml", "IPython", "logging", "loguru", "matplotlib", "mlflow"),
+    *("neptune", "optuna", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"),
+}
+"""Packages that show or record a run, and take no part in it."""
+
+LIBRARIES = {
+    *(STEPKEEPER | REPORTERS) - sys.stdlib_module_names,
     *("flax", "grain", "jax", "keras", "optax", "tensorflow", "torch", "torchdata"),
     *("h5py", "numpy", "pandas", "PIL", "scipy", "sklearn"),
-    *("IPython", "matplotlib", "mlflow", "optuna", "rich", "tensorboard", "tqdm", "wandb"),
 }
 """Packages whose objects change inside without being the state of a run."""
 
+PATH = re.compile(r"(~|\.{0,2})/.|\w+://")
+"""How a text starts that is surely a path."""
+
 _COLLECTING = ("add", "append", "extend")
-_parse = functools.lru_cache(maxsize=4)(ast.parse)
+_REPORTING = re.compile(
+    r"(tf\.|jax\.debug\.)?p?print|(.*\.)?(logg(ing|er)|warnings|summary|(eval_)?writer|wandb)\.\w+"
+    r"|.*\.set_(postfix|description)\w*"
+    r"|(time\.)?sleep"
+)
+_ENDING = re.compile(r"os\.(kill|killpg|_exit|abort)|(sys\.)?exit|signal\.raise_signal")
+_UNUSED_FIELDS = ("annotation", "ctx", "kind", "returns", "type_comment", "type_params")
+
+Function = ast.FunctionDef | ast.Lambda
 
 
 def package_of(module: str | None) -> str:
@@ -33,6 +57,16 @@ def is_users(module: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
+def is_users_code(code: CodeType) -> bool:
+    return is_users(_modules_by_file(len(sys.modules)).get(code.co_filename, "__main__"))
+
+
+@functools.lru_cache(maxsize=1)
+def _modules_by_file(count: int) -> dict[str | None, str]:
+    return {getattr(x, "__dict__", {}).get("__file__"): name for name, x in [*sys.modules.items()]}
+
+
+@functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals, attributes and strings that a function, or one inside it, mentions."""
     strings = [text for text in code.co_consts if isinstance(text, str)]
@@ -40,24 +74,69 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(strings, *inner)
 
 
-@functools.lru_cache(maxsize=4096)
-def reads(code: CodeType, path: str) -> bool:
-    """Whether a function does more with a name, or a dotted path, than set it or append to it.
+def source_of(code: CodeType) -> Function | None:
+    """A function's syntax tree, unless its source is gone, as under `python -c`."""
+    functions = _functions("".join(linecache.getlines(code.co_filename)))[code.co_firstlineno]
+    if len(functions) > 1:  # Lambdas on one line. The innermost that holds all its code is meant.
+        spans = [(a, c) for a, _, c, end in code.co_positions() if a and c is not None and end]
+        functions = [f for f in functions if all(_holds(f, *span) for span in spans)] or functions
+    return functions[-1] if functions else None
 
-    No value can show this, so it goes by the function's source. Without that, it says yes.
-    """
+
+@functools.lru_cache(maxsize=32)
+def _functions(source: str) -> dict[int, list[Function]]:
+    by_line = collections.defaultdict(list)
     try:
-        nodes = ast.walk(_parse("".join(linecache.getlines(code.co_filename))))
+        nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:
-        return True
-    functions = [
-        node
-        for node in nodes
-        if isinstance(node, ast.FunctionDef | ast.Lambda)
-        and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
-    ]
-    paths = (f".{read}" for function in functions for read in _paths_read(function))
-    return not functions or any(read.endswith(f".{path}") for read in paths)
+        nodes = []
+    for node in nodes:
+        if isinstance(node, Function):
+            by_line[[*getattr(node, "decorator_list", ()), node][0].lineno].append(node)
+    return by_line
+
+
+def _holds(function: Function, line: int, column: int) -> bool:
+    first = function.body if isinstance(function, ast.Lambda) else function.body[0]
+    end = function.end_lineno or 0, function.end_col_offset or 0
+    return (first.lineno, first.col_offset) <= (line, column) <= end
+
+
+# What a function reads and changes.
+
+
+def reads(code: CodeType, path: str) -> bool:
+    """Whether a function does more with a name, or a dotted path, than set it or append to it."""
+    function = source_of(code)
+    return not function or any(read.endswith(f".{path}") for read in _all_read(function))
+
+
+@functools.lru_cache(maxsize=4096)
+def _all_read(function: Function) -> set[str]:
+    return {f".{read}" for read in _paths_read(function)}
+
+
+def mentions(code: CodeType, name: str) -> bool:
+    """Whether a function has a use for a variable, other than to decide when to fail."""
+    function = source_of(code)
+    return not function or name in _names_outside_interrupts(function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_outside_interrupts(node: ast.AST) -> set[str]:
+    inner = (child for child in ast.iter_child_nodes(node) if not _interrupts(child))
+    own = {node.id} if isinstance(node, ast.Name) else set()
+    return own.union(*map(_names_outside_interrupts.__wrapped__, inner))
+
+
+def _interrupts(node: Any) -> bool:
+    """Whether a statement raises or ends the process, or is an `if` that leads only to that."""
+    match node:
+        case ast.If(_, body, []):
+            return any(not isinstance(x, ast.If) and _interrupts(x) for x in body)
+        case ast.Expr(ast.Call(function)):
+            return bool(_ENDING.fullmatch(ast.unparse(function)))
+    return isinstance(node, ast.Raise)
 
 
 def _paths_read(node: ast.AST) -> Iterator[str]:
@@ -73,3 +152,100 @@ def _paths_read(node: ast.AST) -> Iterator[str]:
             inner = [*arguments]
     for child in inner:
         yield from _paths_read(child)
+
+
+def effects(code: CodeType) -> set[str]:
+    """What a function assigns outside itself, as `self.model.rate`, and calls, as `x.stop()`."""
+    if (function := source_of(code)) is None:
+        return {f".{name}{end}" for name in names_in(code) for end in ("", "()")}
+    paths = set()
+    for node in ast.walk(function):
+        match node:
+            case ast.Global(names) | ast.Nonlocal(names):
+                paths.update(names)
+            case ast.Attribute(ctx=ast.Store()):
+                paths.add(ast.unparse(node))
+            case ast.Subscript(container, key, ast.Store()):
+                paths.add(ast.unparse(container))
+                paths.update([f".{key.value!s}"] if isinstance(key, ast.Constant) else [])
+            case ast.Call(ast.Name("setattr"), [_, ast.Constant(name), _]):
+                paths.add(f".{name!s}")
+            case ast.Call(ast.Attribute(owner, method)):
+                paths.add(f"{ast.unparse(owner)}.{method}()")
+                paths.update([ast.unparse(owner)] if method in _COLLECTING else [])
+    return paths
+
+
+def branches_on(code: CodeType, name: str) -> bool:
+    """Whether a function has an `if` that depends on a variable."""
+    function = source_of(code)
+    nodes = ast.walk(function) if function else ()
+    tests = (node.test for node in nodes if isinstance(node, ast.If | ast.IfExp))
+    return any(name in _paths_read(test) for test in tests)
+
+
+# Whether it is still the same code.
+
+
+class Outline(NamedTuple):
+    """Code without its comments, layout, names of variables, and statements that only report.
+
+    Attributes:
+        names: Those of its variables, in the order in which it first uses them.
+    """
+
+    digest: str
+    names: list[str]
+
+
+def outline(nodes: Iterable[ast.AST]) -> Outline:
+    numbers: dict[str, int] = {}
+    text = repr(_plain(list(nodes), numbers))
+    return Outline(hashlib.blake2b(text.encode(), digest_size=8).hexdigest(), list(numbers))
+
+
+def outline_of(code: CodeType) -> Outline:
+    if function := source_of(code):
+        body = [ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body
+        return outline([function.args, *body])
+    inner = [outline_of(x).digest if isinstance(x, CodeType) else x for x in code.co_consts]
+    constants = [ast.Constant(x) for x in [code.co_code, *inner] if not isinstance(x, frozenset)]
+    return Outline(outline(constants).digest, [*code.co_freevars, *sorted(names_in(code))])
+
+
+def _plain(node: Any, numbers: dict[str, int]) -> Any:
+    """A syntax tree as lists. Empty fields are left out, as new versions of Python add some."""
+    match node:
+        case list():
+            return [_plain(item, numbers) for item in node if not _only_reports(item)]
+        case ast.Name(name) | ast.arg(name):
+            return numbers.setdefault(name, len(numbers))
+        case ast.Constant(value):
+            return "a path" if isinstance(value, str) and PATH.match(value) else repr(value)
+        case ast.AnnAssign(target, _, value) if value:
+            return _plain(ast.Assign([target], value), numbers)
+        case ast.FunctionDef(name, arguments, body, decorators):
+            return [
+                numbers.setdefault(name, len(numbers)),
+                _plain([*decorators, arguments, *body], numbers),
+            ]
+        case ast.Global(names) | ast.Nonlocal(names):
+            return [numbers.setdefault(name, len(numbers)) for name in names]
+        case ast.AST():
+            fields = [(k, v) for k, v in ast.iter_fields(node) if k not in _UNUSED_FIELDS]
+            parts = [(name, _plain(value, numbers)) for name, value in fields]
+            return [type(node).__name__, *(part for part in parts if part[1] not in (None, []))]
+    return node
+
+
+def _only_reports(node: Any) -> bool:
+    match node:
+        case _ if _interrupts(node):
+            return True
+        case ast.Pass() | ast.Assert() | ast.Expr(ast.Constant()):
+            return True
+        case ast.Expr(ast.Call(function)):
+            return bool(_REPORTING.fullmatch(ast.unparse(function)))
+        case ast.If(_, body, orelse):
+            return all(map(_only_reports, body + orelse))
+    return False

@@ -5,11 +5,11 @@ import contextlib
 import functools
 import itertools
 import types
-import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from trainers.watch.code import LIBRARIES, is_users, package_of
 
@@ -47,13 +47,17 @@ def is_helper(cls: type) -> bool:
     return cls is types.SimpleNamespace or (is_users(cls.__module__) and not is_derived)
 
 
-def contents(value: Any, *, quick: bool = False) -> list[Any]:
-    """`value`, and all that is in its containers and helpers. If `quick`, a sample of that."""
+def contents(value: Any, *, quick: bool = False, closed: Collection[int] = ()) -> list[Any]:
+    """`value`, and all that is in its containers and helpers. If `quick`, a sample of that.
+
+    Args:
+        closed: The ids of helpers not to look into.
+    """
     values, opened = [value], set()
     for part in values:  # It grows while it is read.
         if quick and len(values) > _QUICK_VALUES:
             break
-        if not isinstance(part, ATOMS) and id(part) not in opened:
+        if not isinstance(part, ATOMS) and id(part) not in opened and id(part) not in closed:
             opened.add(id(part))
             if is_helper(part.__class__):
                 values += itertools.chain(*attributes(part).items())
@@ -77,17 +81,19 @@ def _ends(items: Any) -> list[Any]:
     return [item for end in ends for item in itertools.islice(end, 32)]
 
 
-def fingerprint(value: Any, *, quick: bool = False) -> Any:
+def fingerprint(value: Any, *, quick: bool = False, by_identity: Collection[int] = ()) -> Any:
     """Something that stays equal for as long as `value` is unchanged. A number is its own.
 
     Data is compared by value, and any other object, such as a layer or a tensor, by identity.
 
     Args:
         quick: Take a bounded time, by looking only at a sample of a large value.
+        by_identity: The ids of helpers whose attributes are watched by themselves.
     """
     if value is ABSENT or isinstance(value, ATOMS):
         return _outline(value, quick)
-    return [_outline(part, quick) for part in contents(value, quick=quick)]
+    parts = contents(value, quick=quick, closed=by_identity)
+    return [(id(x),) if id(x) in by_identity else _outline(x, quick) for x in parts]
 
 
 def _outline(value: Any, quick: bool) -> Any:
@@ -98,7 +104,7 @@ def _outline(value: Any, quick: bool) -> Any:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         numbers = value.flat[:: value.size // _QUICK_NUMBERS + 1] if quick else value
         data = np.ascontiguousarray(numbers).reshape(-1).view(np.uint8).data
-        return value.shape, value.dtype, zlib.crc32(data)
+        return value.shape, value.dtype, xxhash.xxh3_64_intdigest(data)
     if isinstance(value, CONTAINERS):
         return value.__class__, len(value)
     # Holding the object keeps its id from being reused. Equal ids spare it a call of `==`.

@@ -1,162 +1,169 @@
 """Tells which values have changed, and saves and restores them."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from checkpointing import CheckpointError
-from checkpointing.internal import Inventory, is_plain, pack, unpack
+from checkpointing.internal import is_plain, pack, unpack
+from summaries.internal import MASK, mask_secrets
+from trainers.watch.objects import Originals
 from trainers.watch.places import Place
-from trainers.watch.values import (
-    ABSENT,
-    CONTAINERS,
-    attributes,
-    differences,
-    fingerprint,
-    is_helper,
-    set_attribute,
-)
+from trainers.watch.values import ABSENT, ATOMS, contents, differences, fingerprint, set_attribute
+
+_SMALL_BYTES = 1 << 20
 
 
 class Watch:
     """The values in some places. One counts as state once it has been seen to change.
 
-    The others are settings or examples, which a restarted program provides again.
+    The others are settings or examples, which a restarted program provides again. Each attribute
+    of a helper object is a value by itself, even one that the object gets later.
+
+    Args:
+        owner: An object of any class whose attributes count too, but for those in `skip`.
+        known: The ids of objects that are saved elsewhere, with all that is in them.
+        shared: The labels of values that the data may change too, as it will again after a
+            restart. Only `watching` takes those for changed.
 
     Attributes:
-        places: By label.
         changed: The labels of the values that are state.
     """
 
-    def __init__(self, places: Iterable[Place]) -> None:
-        self.places = {place.label: place for place in places}
+    def __init__(
+        self,
+        places: Iterable[Place] = (),
+        *,
+        owner: Any = None,
+        skip: Collection[str] = (),
+        known: Collection[int] = (),
+        shared: Collection[str] = (),
+    ) -> None:
+        self._given, self._shared = (list(places), owner, skip, known), shared
         self.changed: set[str] = set()
-        self._original = self.values()  # The objects that a restarted program makes again.
+        self._first: dict[str, Any] = {}
+        self._had: set[str] = set()
+        self.take_stock()
+
+    def take_stock(self) -> None:
+        """Takes the objects that are there by now for those that every attempt makes."""
+        self._originals = Originals(*self._given)
+        self.rebase()
+
+    def rebase(self) -> None:
+        """Takes the values as they are for the program's own. Only later changes count."""
+        values = {k: v for k, v in self.values().items() if k not in self.changed}
+        self._before = self._fingerprints()
+        self._had |= {label for label, value in values.items() if value is not ABSENT}
+        self._first |= {k: self._copy(k, v) for k, v in values.items() if _is_small(v)}
 
     def values(self) -> dict[str, Any]:
-        return {label: place.get() for label, place in self.places.items()}
-
-    def fingerprints(self, *, quick: bool = False, skip: Collection[str] = ()) -> dict[str, Any]:
-        values = self.values().items()
-        return {label: fingerprint(v, quick=quick) for label, v in values if label not in skip}
+        return self._originals.values()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Notes what the code inside changes. It is quick enough to go around each batch."""
-        before = self.fingerprints(quick=True, skip=self.changed)
-        yield
-        self.changed.update(differences(before, self.fingerprints(quick=True, skip=self.changed)))
+        before = self._fingerprints(quick=True)
+        try:
+            yield
+        finally:
+            self._note(before, self._fingerprints(quick=True))
 
-    def state_dict(self, known: Collection[int] = (), *, everything: bool = False) -> dict:
-        """Copies the changed data, and the variables and generators in any other value.
+    def notice(self) -> None:
+        """Notes what has changed since the last look. Unlike `watching`, it looks at everything."""
+        before, self._before = self._before, self._fingerprints()
+        self._note(before, self._before, skip=self._shared)
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether it has a copy of each changed value as the program had made it."""
+        return self.changed & self._had <= self._first.keys()
+
+    @property
+    def has_changed_shared(self) -> bool:
+        return any(_is_under(label, self._shared) for label in self.changed)
+
+    def state_dict(self, known: Collection[int] = (), *, variables: bool = False) -> dict[str, Any]:
+        """Copies the changed values, and the state of the generators and the like among all.
 
         Under "lost" it lists the values that have changed and cannot be saved.
 
         Args:
-            known: The ids of the variables that are saved elsewhere.
-            everything: Copy the unchanged data too.
+            known: The ids of more generators and variables that are saved elsewhere.
+            variables: Also copy TensorFlow's variables.
         """
-        state: dict[str, Any] = {"data": {}, "helpers": {}, "parts": {}, "replaced": [], "lost": []}
-        for label, value in self.values().items():
-            is_original = value is self._original.get(label)
-            is_wanted = everything or label in self.changed
-            if value is ABSENT or (is_original and not is_wanted and label in self._original_data):
-                continue
-            if is_plain(value):
-                state["data"] |= {label: pack(value)} if is_wanted else {}
-                state["replaced"] += [label] if is_wanted and not is_original else []
-            elif is_original and is_data(value):
-                state["helpers"][label] = pack(attributes(value))
-            else:
-                state["parts"][label] = {
-                    key: part.state_dict() if hasattr(part, "state_dict") else part.numpy()
-                    for key, part in _parts(value).items()
-                    if id(part) not in known
-                }
-                if label in self.changed and not hasattr(value, "state_dict"):
-                    state["lost"].append(label)
-        return state | {"changed": sorted(self.changed)}
+        changed = {k: v for k, v in self.values().items() if k in self.changed and v is not ABSENT}
+        copies = {k: self._copy(k, v) for k, v in changed.items() if not _is_secret(k, v)}
+        return {
+            "values": {label: copy for label, copy in copies.items() if copy},
+            "parts": self._originals.save_parts(known, variables),
+            "lost": [label for label, copy in copies.items() if not copy],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Fills an object that was changed in place, which others may share, and sets the rest."""
-        values = self.values()
-        for label, packed in state["data"].items():
-            value = unpack(packed, values.get(label), fill=label not in state["replaced"])
-            if value is not values.get(label, ABSENT):
-                self.assign(label, value)
-        for label, packed in state["helpers"].items():
-            helper: Any = values.get(label)
-            if is_helper(helper.__class__):
-                for name, value in unpack(packed, attributes(helper), fill=True).items():
-                    set_attribute(helper, name, value)
-        for label, saved in state["parts"].items():
-            for key, part in _parts(values.get(label)).items():
-                if key in saved:
-                    (getattr(part, "load_state_dict", None) or part.assign)(saved[key])
-        self.changed.update(self.values().keys() & state["changed"])
-
-    @functools.cached_property
-    def _original_data(self) -> set[str]:
-        """Spares each save a search for variables in what may be a whole data set."""
-        return {label for label, value in self._original.items() if is_data(value)}
-
-    def assign(self, label: str, value: Any) -> None:
-        if (place := self.places.get(label)) and place.set:
-            place.set(value)
-
-
-class AttributeWatch(Watch):
-    """All of one object's attributes but those in `skip`, even the ones that it gets later."""
-
-    def __init__(self, owner: Any, skip: Collection[str]) -> None:
-        self._owner, self._skip = owner, skip
-        super().__init__([])
-        self._before = self.fingerprints()
-
-    def values(self) -> dict[str, Any]:
-        shared = {
-            name: value
-            for cls in reversed(type(self._owner).__mro__)
-            for name, value in vars(cls).items()
-            if isinstance(value, (*CONTAINERS, np.ndarray)) and not name.startswith("__")
+        saved = state.get("values", {})
+        changed_later = {
+            k: self._first[k] for k in self.changed - saved.keys() if self._first.get(k)
         }
-        values = shared | attributes(self._owner)
-        return {name: value for name, value in values.items() if name not in self._skip}
+        for label, copy in (changed_later | saved).items():
+            self._put_back(label, copy)
+        self._originals.load_parts(state.get("parts", {}))
+        self.changed.update(saved)
 
-    def notice(self) -> None:
-        """Notes what has changed since the last look. Unlike `watching`, it looks at everything."""
-        before, self._before = self._before, self.fingerprints(skip=self.changed)
-        self.changed.update(differences(before, self._before), self._before.keys() - before.keys())
+    def _fingerprints(self, *, quick: bool = False) -> dict[str, Any]:
+        helpers = self._originals.helper_ids
+        values = (item for item in self.values().items() if item[0] not in self.changed)
+        return {label: fingerprint(v, quick=quick, by_identity=helpers) for label, v in values}
 
-    def note_setup(self) -> None:
-        """Takes the objects that the owner has by now for ones that it makes in every attempt."""
-        self.notice()
-        self._original = self.values()
-        self.changed = {name for name in self.changed if is_data(self._original.get(name))}
-        self._before = self.fingerprints(skip=self.changed)
+    def _note(self, before: dict[str, Any], after: dict[str, Any], skip: Collection = ()) -> None:
+        labels = [*differences(before, after), *after.keys() - before.keys()]
+        self.changed.update(label for label in labels if not _is_under(label, skip))
 
-    def assign(self, label: str, value: Any) -> None:
-        set_attribute(self._owner, label, value)
+    def _copy(self, label: str, value: Any) -> dict[str, Any] | None:
+        originals = self._originals
+        in_place = value is originals.by_label.get(label, ABSENT)
+        if isinstance(value, ATOMS) and not isinstance(value, np.generic):
+            return {"atom": value}
+        if not originals.is_inside(label, value):
+            with contextlib.suppress(CheckpointError):
+                return {"plain": pack(value), "in_place": in_place}
+        with contextlib.suppress(CheckpointError, RecursionError):
+            return {"objects": pack(originals.flatten(value)), "in_place": in_place}
+        return None
+
+    def _put_back(self, label: str, copy: Mapping[str, Any]) -> None:
+        originals, live = self._originals, self.values().get(label, ABSENT)
+        original = originals.by_label.get(label) if copy.get("in_place") else None
+        if "plain" in copy:
+            like = live if original is None else original
+            value = unpack(copy["plain"], None if like is ABSENT else like, fill=like is original)
+        elif "objects" in copy:
+            value = originals.inflate(unpack(copy["objects"], None, fill=False), original)
+        else:
+            value = copy["atom"]
+        if value is not live and value is not ABSENT:
+            prefix, _, name = label.rpartition(".")
+            if (place := originals.places.get(label)) and place.set:
+                place.set(value)
+            elif prefix in originals.helpers:
+                set_attribute(originals.helpers[prefix], name, value)
 
 
-def is_data(value: Any) -> bool:
-    """Whether it can be saved whole: a plain value, or a helper that holds only such values."""
-    has_fields = is_helper(value.__class__) and not hasattr(value, "state_dict")
-    return is_plain(value) or (has_fields and is_plain(attributes(value)))
+def _is_under(label: str, roots: Collection[str]) -> bool:
+    return any(label == root or label.startswith((f"{root}.", f"{root}[")) for root in roots)
 
 
-def _parts(value: Any) -> dict[str, Any]:
-    """The variables, random generators and objects with a `state_dict` in `value`."""
-    try:
-        inventory = Inventory({"part": value})
-    except CheckpointError:
-        return {}
-    return inventory.variables | {
-        key: part
-        for key, part in inventory.objects.items()
-        if key in inventory.random
-        or (part is inventory.parts[key] and key not in inventory.writers)
-    }
+def _is_small(value: Any) -> bool:
+    """Whether it is worth keeping a copy of, in case the run goes back to before its change."""
+    parts = contents(value, quick=True)
+    lengths = (len(x) if isinstance(x, list | dict) else 0 for x in parts)
+    size = sum(x.nbytes for x in parts if isinstance(x, np.ndarray)) + 1024 * sum(lengths)
+    return value is not ABSENT and size < _SMALL_BYTES and (len(parts) > 1 or is_plain(value))
+
+
+def _is_secret(label: str, value: Any) -> bool:
+    """A token that a client renews is no state of the run."""
+    return isinstance(value, str) and mask_secrets(value, label.rpartition(".")[2]) == MASK

@@ -88,11 +88,24 @@ def make_mistakes():
         w, optimizer = keras.Variable(1.0), keras.optimizers.SGD(name="forgotten")
 
     trainer = Trainer(lambda: optimizer.apply([w * 1], [w]), None, {"w": w}, strategy=strategy)
-    with (
-        pytest.raises(TrainingError, match="forgotten/iteration"),
-        pytest.warns(match="replica_loss"),
-    ):
+    with pytest.raises(TrainingError, match="forgotten/iteration"):
         trainer.train(steps=1)
+
+    def descend(reduce, mode):
+        def train_step(batch):
+            with tf.GradientTape() as tape:
+                loss = reduce(batch * w)
+            optimizer.apply(tape.gradient(loss, [w]), [w])
+
+        state, before = {"w": w, "optimizer": optimizer}, w.numpy()
+        Trainer(train_step, [tf.ones(6)], state, strategy=strategy, mode=mode).train(steps=1)
+        return before - w.numpy()
+
+    for mode in ("graph", "eager"):
+        with pytest.raises(TrainingError, match=r"summed over 2 replicas.*replica_loss"):
+            descend(tf.reduce_mean, mode)
+        for scaled in (tf.nn.compute_average_loss, lambda losses: tf.reduce_sum(losses) / 6):
+            assert descend(scaled, mode) == pytest.approx(0.01, rel=1e-3)
     with pytest.raises(ValueError, match="cannot run in mode 'xla'"):
         classifier(None, strategy, mode="xla")
 

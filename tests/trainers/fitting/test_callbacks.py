@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import hashlib
 import logging
 import types
 
@@ -23,7 +24,7 @@ from tests.trainers.fitting.problems import (
     keras_fit,
     our_fit,
 )
-from trainers import NonFiniteError, ResumeWarning
+from trainers import ChangedError, NonFiniteError, TrainingError
 from trainers.engine.engine import Engine
 
 DATA = {"x": X, "y": Y, "batch_size": 8, "validation_data": VALIDATION}
@@ -224,9 +225,8 @@ def test_a_users_callback_is_saved_by_its_state_dict_or_its_attributes(tmp_path)
     assert noise.seen.batches == 18
     assert history.history["doubled"] == [2, 4, 8]
     assert [len(found) for found in noise.by_epoch.values()] == [6, 6, 6]
-    assert (
-        train("broken", scale=0.5)[1].settings.scale == 0.5
-    )  # A setting is the program's to change.
+    with pytest.raises(ChangedError, match=r"Noise.settings.scale was 0.01, and is now 0.5"):
+        train("broken", scale=0.5)
 
 
 def test_a_callback_that_is_used_again_after_a_failure_keeps_its_state(tmp_path):
@@ -246,18 +246,19 @@ def test_a_callback_that_is_used_again_after_a_failure_keeps_its_state(tmp_path)
     assert restarted.loss == history.history["loss"][0]
 
 
-def test_a_callback_whose_state_cannot_be_saved_is_named(tmp_path):
+def test_a_callback_that_steers_by_what_cannot_be_saved_is_refused(tmp_path):
+    class Opaque(callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.stop_training = hasattr(self, "hash") and self.hash.digest()[0] == 0
+            self.hash = hashlib.sha256(repr(logs).encode())
+
+    with pytest.raises(TrainingError, match="The callback Opaque changes hash"):
+        our_fit(classifier(), x=X, y=Y, epochs=2, callbacks=[Opaque()], logdir=tmp_path)
+
     seen = []
-    lost = [
-        Doubling(),
-        callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: seen.append(object())),
-    ]
-    with pytest.warns(ResumeWarning) as caught:
-        our_fit(classifier(), x=X, y=Y, epochs=2, callbacks=lost, logdir=tmp_path)
-    assert [str(w.message).partition(",")[0] for w in caught if w.category is ResumeWarning] == [
-        "The callback Doubling changes inner",
-        "The callback LambdaCallback changes seen",
-    ]
+    reporting = callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: seen.append(object()))
+    our_fit(classifier(), x=X, y=Y, epochs=2, callbacks=[reporting], logdir=tmp_path)
+    assert len(seen) == 2
 
 
 def test_a_loss_that_is_not_finite_is_an_error_unless_a_callback_stops(tmp_path):

@@ -51,6 +51,7 @@ def test_a_trainer_gives_the_history_of_fit_although_it_is_restarted(mode, tmp_p
         model = classifier(**options)
         evaluate = Evaluator(model.test_step, DATA)
         run = {"logdir": tmp_path, "log_every": 3, "mode": mode, "quiet": True}
+        run["allow_changes"] = bool(options)
         return Trainer(model.train_step, DATA, {"model": model}, evaluate=evaluate, **run).train(
             steps
         )
@@ -62,4 +63,4 @@ def test_a_trainer_gives_the_history_of_fit_although_it_is_restarted(mode, tmp_p
     found = curves(tmp_path)
     assert [value for _, value in found["train/loss"][1::2]] == pytest.approx(history["loss"])
     assert [value for _, value in found["eval/loss"]] == pytest.approx(history["val_loss"])
-    assert list(train(13, metrics=None).train) == ["loss"]  # Other metrics are no mismatch.
+    assert list(train(13, metrics=None).train) == ["loss"]  # They need not fit.

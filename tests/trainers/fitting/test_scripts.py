@@ -201,13 +201,15 @@ def test_a_second_model_does_not_get_the_run_of_the_first(tmp_path):
         return our_fit(model, x=dataset(X[rows], Y[rows]).batch(8), logdir=tmp_path, **options)
 
     first = trial(classifier())
-    with pytest.raises(TrainingError, match="starts with other data"):
+    with pytest.raises(TrainingError, match=r"data: .*tensors.* has changed"):
         trial(classifier(), slice(20, 40))
-    with pytest.raises(TrainingError, match="starts with another optimizer"):
+    with pytest.raises(
+        TrainingError, match=r"learning_rate was 0.01 and is now 0.5, and no step remains"
+    ):
         trial(classifier(keras.optimizers.SGD(0.5)))
     other = classifier()
     other.weights[1].assign([1, 2, 3])
-    with pytest.raises(TrainingError, match="starts with other weights"):
+    with pytest.raises(TrainingError, match="starting weights differ, from those of another model"):
         trial(other)
     assert_same(trial(classifier()), first)
     assert_same(trial(other, allow_changes=True), first)

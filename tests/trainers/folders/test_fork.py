@@ -82,7 +82,7 @@ def test_a_run_can_be_forked_while_it_trains_and_prunes(tmp_path, monkeypatch):
             forks.append(fork(tmp_path / "live", tmp_path / "early"))
 
     forks = []
-    trainer = toy(tmp_path / "live", mode="eager", keep=Keep(last=1), hooks=[hook])
+    trainer = toy(tmp_path / "live", mode="eager", keep=Keep(last=1, stages=0), hooks=[hook])
     trainer.train(steps=15)
     assert (forks, steps_of(tmp_path / "early/train")) == ([10], [3, 6, 9])
 

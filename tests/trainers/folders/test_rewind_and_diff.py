@@ -55,8 +55,9 @@ def test_diff_names_the_setting_the_first_point_and_the_variables(parent, tmp_pa
     status, said = stepkeeper(capsys, "diff", parent, tmp_path / "child")
     assert status == 1
     assert said[:2] == ["Settings that differ:", "  config.a: 1 against 2"]
-    assert said[2] == "The curves part at step 9:"
-    assert said[3].startswith("  train/loss: ")
+    assert said[3] == "  in the second, after step 5: config.a was 1 and is now 2"
+    assert said[4] == "The curves part at step 9:"
+    assert said[5].startswith("  train/loss: ")
     assert "  eval/loss and 2 more: ends at step 15 against 12" in said
     variables = said[said.index("Variables that differ in checkpoint 10:") + 1 :]
     assert {"velocity", "w"} <= {line.split(":")[0].strip() for line in variables}

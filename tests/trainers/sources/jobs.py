@@ -323,9 +323,9 @@ JOBS = {
         lambda: shuffled().map(numpy_noise).prefetch(2).map(numpy_noise),
         "both before and after a prefetch",
     ),
-    "no seed": (unseeded, "Call set_seed"),
-    "parallel random map": (lambda: rows().map(noise, 4).batch(5), PARALLEL),
-    "parallel augmentation": (lambda: shuffled().map(augmentation(), tf.data.AUTOTUNE), PARALLEL),
+    "no seed": (unseeded, EXACT),
+    "parallel random map": (lambda: rows().map(noise, 4).batch(5), EXACT),
+    "parallel augmentation": (lambda: shuffled().map(augmentation(), tf.data.AUTOTUNE), EXACT),
     "parallel numpy map": (lambda: shuffled().map(numpy_noise, 2), PARALLEL),
     "unordered map": (lambda: shuffled().map(tf.abs, 2, False), "deterministic=False"),
     "unordered interleave": (
@@ -338,7 +338,7 @@ JOBS = {
     ),
     "drawn ahead of take": (
         lambda: shuffled().repeat().map(generator_noise()).prefetch(3).take(5),
-        "ahead of a take",
+        EXACT,
     ),
     "PyDataset that draws in threads": (lambda: Sequence(noisy=True, workers=2), "worker threads"),
     "loader without a seed": (Unseeded, UNSAVED),

@@ -12,6 +12,7 @@ class Heard:
     def __init__(self):
         self.said, self.warnings = [], []
         self.say, self.warn = self.said.append, self.warnings.append
+        self.data_has_changed = self.warnings.append
 
     def show_skip(self, unit, done, total):
         pass

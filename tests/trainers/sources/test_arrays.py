@@ -10,7 +10,7 @@ from tensorflow.python.framework import kernels
 
 from tests.support.toy import ROWS, shuffled, toy, weights
 from tests.trainers.sources.reading import Heard
-from trainers import Evaluator, ResumeWarning, Trainer, set_seed
+from trainers import ChangedError, Evaluator, Trainer, set_seed
 from trainers.run import schedule
 from trainers.sources import indexed, open_source
 from trainers.sources.arrays import Arrays
@@ -180,25 +180,27 @@ def test_it_resumes(mode):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (lambda: Arrays(np.where(ROWS[13, 1] == ROWS, 0, ROWS), 5), "arrays has other contents"),
-        (lambda: Arrays(ROWS[:21], 5), "rows was 22 and is 21"),
-        (lambda: Arrays(ROWS, 11), "batch_size was 5 and is 11"),
+        (lambda: Arrays(np.where(ROWS[13, 1] == ROWS, 0, ROWS), 5), "data: arrays has changed"),
+        (lambda: Arrays(ROWS[:21], 5), "rows was 22, and is now 21"),
+        (lambda: Arrays(ROWS, 11), "batch_size was 5, and is now 11"),
     ],
 )
 def test_a_change_is_noticed_and_named(data, cause, tmp_path):
     toy(tmp_path, lambda: Arrays(ROWS, 5), mode="eager").train(steps=4)
 
-    with pytest.warns(ResumeWarning, match=cause):
-        assert toy(tmp_path, data, mode="eager").train(steps=9).step == 9
+    with pytest.raises(ChangedError, match=cause):
+        toy(tmp_path, data, mode="eager").train(steps=9)
+    assert toy(tmp_path, data, mode="eager", allow_changes=True).train(steps=9).step == 9
 
 
 def test_a_run_may_change_between_tf_data_and_arrays(tmp_path):
     toy(tmp_path, shuffled, mode="eager").train(steps=7)
-    assert toy(tmp_path, lambda: Arrays(ROWS, 5), mode="eager").train(epochs=3).step == 15
-    assert toy(tmp_path, shuffled, mode="eager").train(epochs=4).step == 20
+    options = {"mode": "eager", "allow_changes": True}
+    assert toy(tmp_path, lambda: Arrays(ROWS, 5), **options).train(epochs=3).step == 15
+    assert toy(tmp_path, shuffled, **options).train(epochs=4).step == 20
 
     log = (tmp_path / "train.log").read_text()
-    assert "now reads Arrays" in log
+    assert "is now Arrays" in log
     assert "Resumed at step 7, in epoch 2, after batch 2" in log
 
 

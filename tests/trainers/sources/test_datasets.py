@@ -9,6 +9,7 @@ import signal
 import socket
 import time
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -104,13 +105,55 @@ def test_renewing_the_noise_leaves_shuffles_and_caches_alone(name):
     assert Run(lambda: make().map(lambda x: x + 0 * jobs.noise(x))).read(15) == Run(make).read(15)
 
 
-def test_noise_that_cannot_be_renewed_is_told(monkeypatch):
-    monkeypatch.setattr(pipeline, "COPY_BYTES", 100)
-    run = Run(lambda: shuffled().map(jobs.noise))
-    run.read(7)
+def with_table(calls):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [0.0]), 0.0)
+    return zeros().map(lambda x: jobs.noise(x) + table.lookup(tf.constant(1)), calls)
 
-    (message,) = run.heard.warnings
-    assert "same numbers in every epoch" in message
+
+def zeros():
+    return Dataset.from_tensor_slices(np.zeros((6, 4, 4, 1), "float32"))
+
+
+def flips_alike(x):
+    steps = x + tf.range(4.0)[:, None]
+    image, mask = (tf.image.random_flip_left_right(steps, seed=3) for _ in range(2))
+    return jobs.noise(x) + 100 * tf.reduce_sum(tf.abs(image - mask))
+
+
+NOISY = {
+    "too large to copy": lambda: zeros().map(jobs.noise),
+    "with a table": lambda: with_table(None),
+    "parallel, with a table": lambda: with_table(4),
+    "a Keras layer": lambda: zeros().map(keras.layers.RandomBrightness((0.1, 0.9), (0, 1)), 4),
+    "a tf.function": lambda: zeros().map(tf.function(jobs.noise), tf.data.AUTOTUNE),
+    "one seed for two ops": lambda: zeros().map(flips_alike, 4),
+    "repeated": lambda: zeros().map(jobs.noise, 4).repeat(),
+}
+
+
+@pytest.mark.parametrize("name", NOISY)
+def test_each_element_of_each_epoch_gets_its_own_noise_in_every_run(name, monkeypatch):
+    monkeypatch.setattr(pipeline, "COPY_BYTES", 100)
+    run = Run(NOISY[name])
+    batches, records = run.read_and_save(18)
+
+    assert len(set(batches)) == 18
+    assert Run(NOISY[name], records[8]).read(10) == batches[8:]
+    assert max(np.abs(batch).max() for batch in run.batches(6)) < 50
+    assert run.heard.warnings == []
+    stages = run.source.epochs.pipeline.stages
+    assert any(stage.is_parallel for stage in stages) == (name not in list(NOISY)[:2])
+
+
+def test_a_map_keeps_the_python_values_that_it_was_made_with():
+    def make():
+        data = zeros()
+        for shift in (100, 1000):
+            data = data.map(lambda x: jobs.noise(x) + shift, 4)  # noqa: B023
+        return data
+
+    assert np.mean(Run(make).batches(6)) == pytest.approx(1100, abs=5)
+    assert Run(make).read(12) == Run(make).read(12)
 
 
 @pytest.mark.parametrize("augments", [False, True])
@@ -202,11 +245,14 @@ def lines(folder, count):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda n, _: Dataset.range(n).batch(2), "had 5 batches and now has 6"),
-        (lambda n, _: Dataset.range(n // 2 + 4).batch(2), "made from 9 elements and now from 10"),
-        (lambda n, _: Dataset.range(n, n + 10).batch(2), "Its arrays, files or stages have"),
-        (lambda n, folder: lines(folder, n), "had 5 batches and now has 6"),
-        (lambda n, _: list(range(n // 2)), "had 5 batches and now has 6"),
+        (lambda n, _: Dataset.range(n).batch(2), "had 5 batches in an epoch, and now has 6"),
+        (
+            lambda n, _: Dataset.range(n // 2 + 4).batch(2),
+            "made from 9 elements, and is now made from 10",
+        ),
+        (lambda n, _: Dataset.range(n, n + 10).batch(2), "gives other batches"),
+        (lambda n, folder: lines(folder, n), "had 5 batches in an epoch, and now has 6"),
+        (lambda n, _: list(range(n // 2)), "had 5 batches in an epoch, and now has 6"),
     ],
     ids=["longer", "one more row", "other rows", "longer file", "longer list"],
 )

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tests.support.toy import ROWS, rows, shuffled, toy
 from tests.trainers.sources import jobs
 from tests.trainers.sources.jobs import EXACT, JOBS
-from trainers import Evaluator, ResumeWarning, Trainer, set_seed
+from trainers import ChangedError, Evaluator, ResumeWarning, Trainer, set_seed
 from trainers.testing import assert_resumable
 
 
@@ -40,6 +40,9 @@ def check(make_parts, expected):
         warnings.simplefilter("always", ResumeWarning)
         try:
             assert_resumable(maker(make_parts), steps=14, stops=[5, 12])
+        except ChangedError as error:
+            assert expected in str(error)  # noqa: PT017 (most jobs raise nothing)
+            return
         except AssertionError:
             if expected == EXACT:
                 raise
@@ -180,16 +183,17 @@ def test_data_that_others_use_too(name):
 def test_data_that_comes_back_different_is_reported(stop, tmp_path):
     toy(tmp_path, lambda: rows().shuffle(22, seed=1).batch(5)).train(steps=stop)
 
-    with pytest.warns(ResumeWarning, match=f"data at step {stop} is not what it was"):
+    with pytest.raises(ChangedError, match=f"since step {stop}:\n  data: shuffle: seed was 1,"):
         toy(tmp_path, lambda: rows().shuffle(22, seed=2).batch(5)).train(steps=9)
-    assert "not what it was" in (tmp_path / "train.log").read_text()
+    assert "ChangedError" in (tmp_path / "train.log").read_text()
 
 
 def test_data_that_has_become_shorter_is_reported(tmp_path):
     toy(tmp_path, lambda: rows().batch(5)).train(steps=4)
 
-    with pytest.warns(ResumeWarning, match="had 5 batches and now has 2"):
-        assert toy(tmp_path, lambda: rows().batch(5).take(2)).train(steps=9).step == 9
+    with pytest.raises(ChangedError, match=r"is now tensorslice\.batch\.take"):
+        toy(tmp_path, lambda: rows().batch(5).take(2)).train(steps=9)
+    assert toy(tmp_path, lambda: rows().batch(5).take(2), allow_changes=True).train(9).step == 9
 
 
 def test_the_compiled_loop_takes_sparse_and_ragged_tensors_and_none(tmp_path):

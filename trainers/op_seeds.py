@@ -11,7 +11,9 @@ import keras
 import tensorflow as tf
 
 from trainers import tf_internals
-from trainers.engine.step import NAME
+
+STEP = "stepkeeper_step"
+"""How the name of each function starts that is traced as a step, or as the map of a dataset."""
 
 _TURN = tf.TensorSpec([2], tf.int32)
 _NO_TURN = (-1, -1)
@@ -53,7 +55,7 @@ def _new_turn(graph: tf.Graph, generator: keras.random.SeedGenerator) -> tf.Tens
         turn = tf.identity(_turn(graph.outer_graph, generator))
         return _fold_in(turn, graph.inputs[0]) if tf_internals.is_loop_body(graph) else turn
     own = tf.cast(generator.state, tf.int32)
-    if graph.name == NAME:  # Whatever calls a step, each call is a turn.
+    if graph.name.startswith(STEP):  # Whatever calls a step, each call is a turn.
         return own
     # A `tf.function` is traced once, and may then be called from anywhere.
     given = tf_internals.capture_from_caller(

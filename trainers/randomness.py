@@ -15,8 +15,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainers import tf_internals
-from trainers.engine import op_seeds
+from trainers import op_seeds, tf_internals
 from trainers.seeding import borrowing, derive_seed, global_generators
 
 _DRAWS_BETWEEN_CLEARS = 20_000

@@ -34,6 +34,7 @@ def sources():
 
 ABOVE_THE_TRAINER = "models|datasets|cli|benchmark|fitting|folders"
 ABOVE_ITS_PARTS = f"{ABOVE_THE_TRAINER}|trainer|replay|loop|stepper|changes|observers|evaluator"
+ABOVE_ITS_PARTS += "|starter|program"
 FRAMEWORKS = "tensorflow|keras|torch|jax"
 
 
@@ -49,7 +50,7 @@ FRAMEWORKS = "tensorflow|keras|torch|jax"
             "trainers/engine/*.py",
             rf"summaries|trainers\.({ABOVE_ITS_PARTS}|checks|run\.(?!schedule))",
         ),
-        ("trainers/changes/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|loop|stepper)"),
+        ("trainers/changes/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|loop|starter|stepper)"),
         ("trainers/run/*.py", rf"{FRAMEWORKS}|trainers\.({ABOVE_ITS_PARTS}|engine|checks)"),
         ("trainers/folders/*.py", r"tensorflow|keras|trainers\.(cli|models|trainer)"),
         ("trainers/checks/*.py", rf"trainers\.({ABOVE_ITS_PARTS})"),

@@ -13,6 +13,8 @@ class TrainingError(RuntimeError):
         remedy: What to do about it; empty if the problem says all. A caller may replace it.
     """
 
+    ag_pass_through = True  # Else AutoGraph would replace it with an error of its own.
+
     def __init__(self, problem: str = "", remedy: str = "") -> None:
         self.problem, self.remedy = mask_urls(problem), remedy
         super().__init__(self.problem)

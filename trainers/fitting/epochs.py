@@ -105,6 +105,9 @@ class KerasEpochs(Source):
     def take_turns(self) -> None:
         self._passes.take_turns()
 
+    def disturb(self) -> None:
+        self._passes.disturb()
+
     def verify(self) -> None:
         with borrowing(self._common_generators()):
             self._passes.verify()

@@ -124,6 +124,9 @@ class Source(abc.ABC):
     def take_turns(self) -> None:  # noqa: B027 (most sources have no threads)
         """Says that other code draws from the global generators, so no thread of the data may."""
 
+    def disturb(self) -> None:  # noqa: B027 (most sources have nothing `in_use`)
+        """Says that other code has used what is `in_use`, so the batches depend on chance."""
+
     @abc.abstractmethod
     def peek(self) -> Any:
         """The coming batch. It starts the next epoch if one has ended."""

@@ -16,6 +16,7 @@ CANNOT_GO_BACK = (
     "once. Start the program again. In Python, pass a function that makes a new iterator: "
     "data=lambda epoch: batches()."
 )
+DISTURBED = "An evaluation or a hook has used part of it in the middle of an epoch."
 
 
 def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:

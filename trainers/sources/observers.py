@@ -121,6 +121,7 @@ class Bystanders:
         generators, in_use = self._source.generators, {*map(id, self._source.in_use)}
         if in_use & self._used and not self._has_warned:
             self._has_warned = True
+            self._source.disturb()
             self._listener.warn(
                 "An evaluation or a hook uses part of the training data in the middle of an "
                 "epoch: a shuffle that is repeated, or a generator that is drawn from ahead of "

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from trainers.sources import tf_internals
 from trainers.sources.base import Cursor
-from trainers.sources.batches import END, as_tensors, parts_of
+from trainers.sources.batches import END, as_tensors, fingerprint, parts_of
 from trainers.sources.pipeline import Pipeline, size_in_bytes
 from trainers.sources.tf_internals import argument
 
@@ -112,7 +112,7 @@ class DatasetReader(Reader):
         return self._marks
 
     def jump(self, mark: Mark) -> bool:
-        if mark.get("stages") != [stage.name for stage in self._pipeline.stages]:
+        if any(mark.get(name, value) != value for name, value in self._layout.items()):
             return False
         self.close()
         self.iterator = iter(self._dataset)
@@ -123,8 +123,6 @@ class DatasetReader(Reader):
             ]
             tf_internals.restore_iterator(self.iterator, mark["state"].tobytes())
         except (tf.errors.OpError, ValueError):
-            self.iterator, self.index = iter(self._dataset), -1
-            self.step()
             return False
         self.batch = _pack(self.iterator, parts)
         self.index, self._marks = mark["index"], [mark]
@@ -164,7 +162,15 @@ class DatasetReader(Reader):
         ):
             batch = [np.frombuffer(tf.io.serialize_tensor(x).numpy(), np.uint8) for x in parts]
             mark = {"index": self.index, "state": np.frombuffer(state, np.uint8), "batch": batch}
-            self._marks = [mark | {"stages": [stage.name for stage in stages]}]
+            self._marks = [mark | self._layout]
+
+    @functools.cached_property
+    def _layout(self) -> dict[str, Any]:
+        """What a saved iterator depends on. It holds the paths of files, and those may move."""
+        stages = self._pipeline.stages
+        slices = (argument(x.dataset, "tensors") for x in stages if x.name == "TensorSlice")
+        texts = [x[:1] for tensors in slices for x in tensors if x.dtype == tf.string]
+        return {"stages": [stage.name for stage in stages], "texts": fingerprint(texts)}
 
     @functools.cached_property
     def _skipper(self) -> Callable:

@@ -44,6 +44,7 @@ class StreamSource(Source):
         self._take_back: Callable[[], None] | None = None
         self._expected_length: float | None = None
         self._was_interrupted = False  # An exception has gone through the reader's iterator.
+        self._is_disturbed = False
         self._told: set[str] = set()
 
     @property
@@ -78,6 +79,9 @@ class StreamSource(Source):
     def take_turns(self) -> None:
         if self.epochs.runs_python and self.epochs.reach.uses_global_generators:
             self.epochs = Epochs(self._data, self._seed, in_turn=True)
+
+    def disturb(self) -> None:
+        self._is_disturbed = True
 
     def peek(self) -> Any:
         if self._reader.is_ahead and not self.is_behind and not self._take_back:
@@ -218,7 +222,8 @@ class StreamSource(Source):
             self._listener.warn(message)
 
     def _report_difference(self) -> None:
-        if reason := diagnosis.reason_for_chance(self.epochs, self._reader):
+        reason = diagnosis.reason_for_chance(self.epochs, self._reader)
+        if reason := reason or diagnosis.DISTURBED * self._is_disturbed:
             self._tell(f"The data at step {self._step} is not what it was before. {reason}")
         else:
             self._listener.data_has_changed(diagnosis.explain_difference(self.epochs))
@@ -240,6 +245,7 @@ class StreamSource(Source):
             "shuffles": epochs.shuffles.state_dict(),
             "own_noise": epochs.own_noise,
             "mended": epochs.is_mended,
+            "disturbed": self._is_disturbed,
             "start": epochs.start,
             "now": epochs.states(),
             "marks": reader.marks(),
@@ -262,6 +268,7 @@ class StreamSource(Source):
         self.epoch, self.taken, self.between_epochs = position
         self._origin, self.length = notes.get("origin", self._origin), notes.get("length")
         self._sought, self._expected_length = notes, None
+        self._is_disturbed = notes.get("disturbed", False)
         self._is_open = self.is_paused = False
         if self.epoch >= 0 and self.epochs.pipeline is None:
             self.example()  # Only a batch tells what the step must be traced with.
@@ -298,6 +305,9 @@ class StreamSource(Source):
                 same = has_jumped
                 reader.adopt(marks)
                 self._first = notes["first"]
+            elif not has_jumped:
+                self._open(self.epoch, notes | {"marks": []})
+                reader = self._reader
         # Without a first batch on record, the program may have changed the data since the epoch.
         same |= self.between_epochs and notes.get("first", "") is None
         declared = batches.length(epochs.current)

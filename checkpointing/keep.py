@@ -11,6 +11,8 @@ MetricsByStep = Mapping[int, Mapping[str, float]]
 Mode = Literal["min", "max"]
 
 ENDS_STAGE = "ends_stage"
+NEEDS_STEP = "needs_step"
+"""The metric by which a checkpoint names an earlier one that it cannot be resumed without."""
 
 # The words in a metric's name that tell its direction. The name's words are joined by spaces.
 _WORDS = re.compile(
@@ -119,4 +121,5 @@ def expired(saved: MetricsByStep, keep: Keep) -> list[int]:
         kept.update(step for step in steps if step % keep.every == 0)
     ends = [step for step in reversed(steps) if ENDS_STAGE in saved[step]]
     kept.update(ends[: keep.stages])
+    kept.update([int(saved[step][NEEDS_STEP]) for step in kept if NEEDS_STEP in saved[step]])
     return [step for step in steps if step not in kept]

@@ -355,3 +355,8 @@ def _as_floats(metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
         raise TypeError(
             f"metrics={metrics!r}: give a dict of single numbers, such as {{'loss': 0.3}}."
         ) from None
+
+
+def accept_new_parts(manager: CheckpointManager) -> None:
+    """Lets a manager save the arrays that have joined its state since it was made."""
+    manager._live.note_ready(manager._live.inventory())

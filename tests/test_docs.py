@@ -48,17 +48,22 @@ def run_twice_in(folder, source):
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_print_something_and_can_be_run_twice(page, tmp_path):
-    absent = [f"import {name}\n" for name in ("jax", "torch") if not importlib.util.find_spec(name)]
+    absent = [
+        f"import {name}\n"
+        for name in ("gymnasium", "jax", "torch")
+        if not importlib.util.find_spec(name)
+    ]
     blocks = [block for block in examples(page) if not any(line in block for line in absent)]
     run_forked(run_twice_in, tmp_path, "\n".join(blocks))
 
 
 @pytest.mark.parametrize(
     ("index", "folder", "die_at", "steps"),
-    [(2, "loop", 250, range(1, 501)), (1, "trainer/train", 300, range(100, 501, 100))],
+    [(3, "loop/train", 300, range(100, 501, 100)), (2, "trainer/train", 300, range(100, 501, 100))],
 )
 def test_the_readmes_loops_resume_with_clean_curves(index, folder, die_at, steps, tmp_path):
-    source = "".join(examples(PAGES[0])[1 : index + 1])  # The loop uses the Trainer's model.
+    source = "".join(examples(PAGES[0])[2 : index + 1])  # The loop uses the Trainer's model.
+    source = source.replace("print(trainer.train(epochs=4).train)", "", index - 2)
     run_forked(run_in, tmp_path / "unbroken", source)
     with forked(run_in, tmp_path / "killed", source, die_at) as process:
         assert exit_code(process) == -signal.SIGKILL

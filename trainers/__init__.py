@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trainers.fitting import fit
     from trainers.folders.fork import fork
     from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
+    from trainers.own.run import Run
     from trainers.report import Report
     from trainers.seeding import set_seed
     from trainers.sources.arrays import Arrays
@@ -28,6 +29,7 @@ __all__ = [
     "ReduceLROnPlateau",
     "Report",
     "ResumeWarning",
+    "Run",
     "Trainer",
     "TrainingError",
     "WeightHistograms",
@@ -50,6 +52,7 @@ _MODULES = {
     "sources.arrays": ("Arrays",),
     "evaluator": ("Evaluator",),
     "hooks": ("EarlyStopping", "ProfilerWindow", "ReduceLROnPlateau", "WeightHistograms"),
+    "own.run": ("Run",),
     "report": ("Report",),
     "seeding": ("set_seed",),
     "trainer": ("Trainer",),

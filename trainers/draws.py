@@ -21,6 +21,15 @@ def _states() -> bytes:
 _at_import = _states()
 
 
+def _note_fork() -> None:
+    """Python seeds `random` anew in a child process."""
+    global _at_import
+    _at_import = json.dumps([random.getstate(), json.loads(_at_import)[1]]).encode()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
 def restore_draws(logdir: str | os.PathLike[str]) -> None:
     """Puts `random` and `np.random` where they were when the run in `logdir` first started.
 
@@ -40,6 +49,12 @@ def restore_draws(logdir: str | os.PathLike[str]) -> None:
     except (LookupError, OverflowError, TypeError, ValueError):
         raise ValueError(f"{folder}/{NAME} is damaged, so the run's draws are lost.") from None
     _at_import = content
+
+
+def moved_since_import() -> list[str]:
+    """The states of those generators that were seeded or drawn from since, NumPy's first."""
+    pairs = zip(json.loads(_at_import), json.loads(_states()), strict=True)
+    return [repr(now) for before, now in pairs if now != before][::-1]
 
 
 def keep(folder: Any) -> None:

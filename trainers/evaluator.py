@@ -18,6 +18,7 @@ from trainers.engine.engine import Engine
 from trainers.engine.evaluation import EvaluationLoop
 from trainers.engine.placement import Placement
 from trainers.engine.replicas import batch_size
+from trainers.engine.step import as_unary
 from trainers.engine.strategies import place
 from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics, directions
@@ -93,7 +94,7 @@ class Evaluator:
     ) -> None:
         if isinstance(metrics, keras.Metric):
             metrics = [metrics]
-        self._step = step
+        self._step, self._unary = step, as_unary(step)
         self._passes = Passes(data)
         self._weight = weight
         self._metrics = (
@@ -145,7 +146,7 @@ class Evaluator:
 
     def _weighed(self, batch: Any) -> dict[str, tf.Tensor]:
         """The step's results, each times the weight of the batch, and that weight."""
-        results = as_tensors(self._step(batch), "The Evaluator's step")
+        results = as_tensors(self._unary(batch), "The Evaluator's step")
         if not isinstance(self._weight, str):
             weight = tf.cast((self._weight or batch_size)(batch), tf.float64)
         elif self._weight in results:

@@ -124,6 +124,13 @@ class Randomness:
             host: Also the global generators of Python, NumPy and PyTorch. They must be left alone
                 while the data's threads may be drawing from them.
         """
+        self.move_to(purpose, number)
+        seed = derive_seed(self._seed, "update" if purpose == "update" else "step", number)
+        with borrowing(global_generators() if host else (), seed), self.tracing():
+            yield
+
+    def move_to(self, purpose: str, number: int) -> None:
+        """Like `start`, for Python code that may also draw eagerly."""
         # Each eager draw leaves a kernel behind, which would go on if its step came again.
         again = number <= self._latest.get(purpose, -1)
         if self._eager_draws >= (1 if again else _DRAWS_BETWEEN_CLEARS):
@@ -131,9 +138,6 @@ class Randomness:
             self._eager_draws = 0
         self._latest[purpose] = number
         self.start(purpose, number)
-        seed = derive_seed(self._seed, "update" if purpose == "update" else "step", number)
-        with borrowing(global_generators() if host else (), seed), self.tracing():
-            yield
 
     def _replace(self, op_type: str, inputs: Any, outputs: Sequence, attrs: Any) -> Any:
         if op_type not in _TWINS or self._is_initializing:

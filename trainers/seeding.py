@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from checkpointing.internal import Inventory
+from trainers import frameworks
 from trainers.sources.base import Source
 
 PYTHON_AND_NUMPY = (random, np.random)
@@ -28,13 +29,16 @@ _sources = contextvars.ContextVar[tuple[Source, ...]]("sources being read", defa
 def set_seed(seed: int) -> None:
     """Seeds Python, NumPy, TensorFlow, Keras and, if it is imported, PyTorch for its loaders.
 
-    Call it before making models and datasets.
+    Call it before making models and datasets. A program that has imported only PyTorch or JAX does
+    not get TensorFlow by this.
     """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise ValueError(f"The seed is {seed!r}; give a whole number from 0 to {2**32 - 1}.")
-    import keras  # The program may import it only after this call, and it must be seeded then.
+    seed_generators(seed := operator.index(seed), PYTHON_AND_NUMPY)
+    if frameworks.current() == "tensorflow" or "keras" in sys.modules:
+        import keras  # The program may import it only after this call, and it must be seeded then.
 
-    keras.utils.set_random_seed(operator.index(seed))
+        keras.utils.set_random_seed(seed)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 
@@ -62,7 +66,10 @@ def global_generators() -> list[Any]:
 
 def seed_generators(seed: int, generators: Iterable) -> None:
     for generator in generators:
-        (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            (getattr(generator, "manual_seed", None) or generator.seed)(seed)
 
 
 def remember(generators: Iterable) -> Callable[[], None]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shlex
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from checkpointing import Checkpoint
-from trainers.changes import hyperparameters, identify
+from trainers.changes import identify
 from trainers.changes.hyperparameters import Hyperparameters
 from trainers.errors import ChangedError, TrainingError
 from trainers.graphs import value_of
@@ -20,6 +19,7 @@ from trainers.run.identity import GRAPH, STEP, Identity, as_given
 from trainers.run.record import OWN, Record
 from trainers.run.record import STEP as OUTSIDE_OF_STEP
 from trainers.run.run import Run
+from trainers.run.settings import describe_values, is_rate
 from trainers.run.stages import Change
 from trainers.stepper import Stepper
 from trainers.watch import digests
@@ -115,7 +115,7 @@ class Starter:
         if was_current and not (run.is_past and run.checkpoints.folder):
             self._log_edit(*stepper.keep_changes())
             if run.is_past:
-                raise self._gone(run.progress.step)
+                raise run.beyond_target(run.progress.step)
         elif newest := run.checkpoints.open_newest():
             return self._go_on_from(newest)
         elif self._has_trained or self._is_half_trained():
@@ -148,7 +148,7 @@ class Starter:
         stage_end = run.stages.end_of_this_stage()
         if not run.is_past:
             self._resume(newest, record)
-        elif checkpoint := self._end_of_stage():
+        elif self._program.has_stages and (checkpoint := run.end_of_stage()):
             self._resume(checkpoint, Record.read(checkpoint))
         elif stage_end and "values" in stage_end.before:  # Format 2 kept no ends of stages.
             self._resume(
@@ -156,32 +156,8 @@ class Starter:
             )
         elif not (run.stages.target.is_reached(0, run.source) and self._stepper.is_untouched):
             self._program.changes(record)
-            raise self._gone(record.progress.step)
+            raise run.beyond_target(record.progress.step)
         return not self._stepper.is_untouched
-
-    def _end_of_stage(self) -> Checkpoint | None:
-        """The checkpoint at which a call with this target has ended, or would have."""
-        stages, checkpoints = self._run.stages, self._run.checkpoints
-        target, stage_end = stages.target, stages.end_of_this_stage()
-        if not self._program.has_stages:
-            return None
-        if (step := stage_end.step if stage_end else target.steps) is not None:
-            return checkpoints.open_at(step)
-        return checkpoints.open_where(
-            lambda x: target.is_reached(0, x.position) and not target.is_passed(0, x.position)
-        )
-
-    def _gone(self, step: int) -> TrainingError:
-        folder, target = self._run.checkpoints.folder, self._run.stages.target
-        if folder is None:
-            return TrainingError(f"This run is at step {step}, and cannot go back to {target}.")
-        name = shlex.quote(str(folder))
-        return TrainingError(
-            f"The run in {folder} is at step {step}, which is beyond {target}.",
-            "To get its newest weights, give the target that it has reached. For those of an "
-            f"earlier checkpoint, use `stepkeeper fork {name} NEW --step N` or `stepkeeper rewind "
-            f"{name} --step N`. `stepkeeper checkpoints list {name}` shows which are kept.",
-        )
 
     # Resuming.
 
@@ -282,10 +258,10 @@ class Starter:
         new = stepper.hyperparameters.new_values(stepper.inventory(), history) if history else {}
         has_steps = not run.is_over or (run.stages.reopens and not run.is_past)
         return [
-            hyperparameters.describe({key: (history or {})["given"][key][-1]}, {key: value})
-            + ", and no step remains" * hyperparameters.is_rate(key)
+            describe_values({key: (history or {})["given"][key][-1]}, {key: value})
+            + ", and no step remains" * is_rate(key)
             for key, value in new.items()
-            if not (has_steps and hyperparameters.is_rate(key))
+            if not (has_steps and is_rate(key))
         ]
 
     def _announce(self, change: Change, afresh: list[str]) -> None:
@@ -298,7 +274,7 @@ class Starter:
             say(f"Not restored, as the program has changed it: {names}.")
         if change.new:
             self._stepper.tracer.invalidate()  # A function of the user's may have been traced.
-            described = hyperparameters.describe(change.before["values"], change.new)
+            described = describe_values(change.before["values"], change.new)
             say(f"The program gives new values, which are used: {described}.")
         self._log_edit(change, run.admission.allowed)
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import inspect
 import operator
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -23,6 +22,7 @@ from trainers.engine import ordered_sums
 from trainers.engine.blocks import Block
 from trainers.engine.engine import Engine
 from trainers.engine.placement import Placement
+from trainers.engine.step import as_unary
 from trainers.graphs import value_of
 from trainers.randomness import Randomness
 from trainers.run.identity import measure
@@ -85,9 +85,7 @@ class Stepper:
         counters = [self.step_tensor, run.writer.step_tensor]
         self.randomness = Randomness(seed, placement.strategy)
         self.own_variables = [*counters, self.randomness.variable]
-        # A step that needs no data may leave its parameter out.
-        unary = step if inspect.signature(step).parameters else lambda batch: step()
-        placed = placement.for_training(unary)
+        placed = placement.for_training(as_unary(step))
         self.engine = Engine(placed, run.mode, placement, self.randomness, counters)
         self.audit = Audit(
             self.own_variables, run.source, console.warn, bool(run.checkpoints.folder)

@@ -25,7 +25,7 @@ _vectorizing = weakref.WeakKeyDictionary[tf.Graph, set[str]]()
 
 
 @contextlib.contextmanager
-def temporary_seed(seed: int) -> Iterator[None]:
+def temporary_seed(seed: int | None) -> Iterator[None]:
     """Replaces TensorFlow's global seed for the ops and datasets that are made inside.
 
     `tf.random.set_seed` cannot be undone, and it drops every cached kernel, so that each call
@@ -33,11 +33,16 @@ def temporary_seed(seed: int) -> Iterator[None]:
     """
     eager = context.context()
     before = eager._seed, getattr(eager, "_rng", None)
-    eager._seed, eager._rng = seed, random.Random(seed)
+    replace_seed(seed)
     try:
         yield
     finally:
         eager._seed, eager._rng = before
+
+
+def replace_seed(seed: int | None) -> None:
+    """For use inside `temporary_seed`."""
+    context.context()._seed, context.context()._rng = seed, random.Random(seed)
 
 
 def seeds_chosen(graph: tf.Graph) -> int:
@@ -191,6 +196,11 @@ def compiled_with(model: keras.Model) -> dict[str, Any]:
     weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
     given = {"loss": getattr(model, "loss", None), "loss_weights": weights}
     return given | {"metrics": given_metrics(model)} if getattr(model, "compiled", False) else {}
+
+
+def wrapped_arguments(loss: keras.Loss | keras.Metric) -> dict[str, Any]:
+    """What a loss or a metric passes to the function that it wraps."""
+    return getattr(loss, "_fn_kwargs", {})
 
 
 def insides_of(layer: keras.Layer) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def _refer(value: Any) -> tuple[Reference, Reference] | None:
     if kinds.is_array(value) and str(value.layout) == "torch.strided":  # others are refused
         return weakref.ref(value), weakref.ref(value.untyped_storage())
     if kinds.is_tree(value):  # one that is ever replaced is no object to fill
-        return (weakref.ref(value), lambda: True) if hasattr(value, "__weakref__") else None
+        return (weakref.ref(value), lambda: True) if type(value).__weakrefoffset__ else None
     # Python has no weak references to lists and dicts, so those are held if that is cheap.
     is_filled = containers.is_record(value) or (type(value) in (list, dict, set) and len(value))
     return (lambda: value, lambda: value) if is_filled and _is_small(value) else None

@@ -11,6 +11,7 @@ from checkpointing.format import containers
 from checkpointing.format.decoding import Decoder
 from checkpointing.format.encoding import Encoder
 from checkpointing.state import frameworks
+from checkpointing.state.kinds import is_array
 
 
 def pack(value: Any) -> dict[str, Any]:
@@ -27,6 +28,10 @@ def unpack(packed: dict[str, Any], like: Any, *, fill: bool) -> Any:
     if fill and isinstance(like, np.ndarray) and isinstance(value, np.ndarray):
         if (like.shape, like.dtype, like.flags.writeable) == (value.shape, value.dtype, True):
             np.copyto(like, value)
+            return like
+    elif fill and is_array(like) and is_array(value) and not isinstance(value, np.ndarray):
+        if (like.shape, like.dtype) == (value.shape, value.dtype):
+            like.detach().copy_(value.detach())
             return like
     elif fill:
         return _fill(like, value, set())

@@ -64,7 +64,8 @@ def share_of_checks(logdir: str, epochs: int) -> tuple[float, float]:
         )
         started = time.perf_counter()
         fit(model, x, y, epochs=epochs, verbose=0, callbacks=[clock], logdir=logdir)
-    return ends[0] - started, sum(end - start for start, end in spans if end < ends[0])
+    first = min(end for end in ends if end > started)  # A resume puts the earlier ones back.
+    return first - started, sum(end - start for start, end in spans if end < first)
 
 
 def main() -> None:

@@ -28,6 +28,7 @@ from trainers import ResumeWarning
 from trainers.fitting.program import FitProgram
 from trainers.fitting.validation import Validation
 from trainers.observers import Observers
+from trainers.own.driver import Driver
 from trainers.testing import curve_differences
 from trainers.trainer import TrainerProgram
 
@@ -59,6 +60,8 @@ def _report_phases(reports: Connection) -> None:
     wrap(CheckpointManager, "restore", "restoring")
     wrap(TrainerProgram, "run_steps", "steps")
     wrap(FitProgram, "run_steps", "steps")
+    wrap(Driver, "_finish_step", "steps")
+    wrap(Driver, "log_eval", "evaluation")
     wrap(Observers, "evaluate", "evaluation")
     wrap(Validation, "run", "evaluation")
     wrap(Saver, "commit", "saving")

@@ -145,6 +145,34 @@ def keras_fit(logdir: Path) -> None:
     trainers.fit(model, x, y, 16, epochs=15, verbose=0, logdir=logdir, **options)
 
 
+def own_loop(logdir: Path) -> None:
+    """`Run` around a loop that carries a total, a list and a rate, and builds its model itself."""
+    x, y = _table()
+    data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(250).batch(16)
+    model = keras.Sequential(
+        [keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)]
+    )
+    optimizer, totals = keras.optimizers.Adam(0.03), []
+
+    @tf.function
+    def train_step(inputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            guess = model(inputs + tf.random.normal([8]) / 9, training=True)
+            loss = tf.reduce_mean((guess - targets) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    with trainers.Run(logdir, {"model": model, "optimizer": optimizer}, **CADENCES) as run:
+        for _ in run.epochs(12):
+            total = 0.0
+            for index, batch in enumerate(run.batches(data)):
+                total += index * float(loss := train_step(*batch)) * random.random()
+                run.log(loss=loss)
+            totals.append(total)
+            optimizer.learning_rate.assign(optimizer.learning_rate * 0.9)
+            run.log_eval(error=tf.reduce_mean((model(x) - y) ** 2), total=sum(totals))
+
+
 JOBS = [
     keras_layers,
     global_noise,
@@ -153,4 +181,5 @@ JOBS = [
     eager_python,
     endless_pipeline,
     keras_fit,
+    own_loop,
 ]

@@ -2,14 +2,16 @@
 
 import contextlib
 import errno
+import threading
 import uuid
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from checkpointing import CheckpointManager
-from summaries import SummaryWriter, open_folder, rivals
+from summaries import SummaryWriter, open_folder, rivals, sinks
 from tests.summaries.helpers import both_readers, curves, steps
 from tests.support.toy import steps_of, toy
 
@@ -33,12 +35,16 @@ def apart(request, monkeypatch):
 
 @contextlib.contextmanager
 def outage(logdir):
-    def refuse(*args, **options):
-        raise PermissionError(errno.EACCES, "the token has expired")
+    """Yields a function that makes all writes fail, until the block ends."""
+    sink, begun = sinks.SegmentSink if "://" in logdir else sinks.FileSink, threading.Event()
 
-    with pytest.MonkeyPatch.context() as patch:
-        kind = "SegmentSink" if "://" in logdir else "FileSink"
-        yield lambda: patch.setattr(f"summaries.sinks.{kind}.write", refuse)
+    def write(*args, real=sink.write, **options):
+        if begun.is_set():
+            raise PermissionError(errno.EACCES, "the token has expired")
+        return real(*args, **options)
+
+    with mock.patch.object(sink, "write", write):
+        yield begun.set
 
 
 def restarted(logdir, state=None):
@@ -55,11 +61,9 @@ def contents(logdir):
 def failed_trainer(logdir, at):
     """A Trainer that had reached step 5, and whose events could not be stored from step `at`."""
     toy(logdir).train(steps=5)
-    failures = [at]
 
     def fail_once(report):
-        if failures and report.step >= at:
-            failures.clear()
+        if report.step >= at:
             begin()
 
     with outage(logdir) as begin:

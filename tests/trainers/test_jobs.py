@@ -397,3 +397,38 @@ def test_the_job_is_told_why_chance_makes_it_differ(name):
     warns = pytest.warns(ResumeWarning, match=JOBS[name][2])
     with warns, pytest.raises(AssertionError, match="differs"):  # Or the warning would be false.
         assert_resumable(maker(name), steps=11, stops=[7])
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager", "xla"])
+def test_a_step_may_take_the_parts_of_a_batch_and_build_its_model(mode):
+    class Network(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.norm = keras.layers.Dense(2), keras.layers.BatchNormalization()
+
+        def call(self, x, training=False):
+            return self.norm(self.dense(x), training=training)
+
+    def make(logdir, rows=None):
+        set_seed(0)
+        model, optimizer = Network(), keras.optimizers.Adam()
+        x = np.random.rand(12, 2).astype("float32")
+        data = Arrays((x, 2 * x) if rows is None else rows, 4)
+
+        def score(images, labels, training=False):
+            return {"loss": tf.reduce_mean((model(images, training=training) - labels) ** 2)}
+
+        def train_step(images, labels):
+            with tf.GradientTape() as tape:
+                results = score(images, labels, True)
+            optimizer.apply(
+                tape.gradient(results, model.trainable_weights), model.trainable_weights
+            )
+            return results
+
+        state, evaluate = {"model": model, "optimizer": optimizer}, Evaluator(score, data)
+        return Trainer(train_step, data, state, logdir=logdir, evaluate=evaluate, mode=mode)
+
+    assert_resumable(make, steps=7)
+    with pytest.raises(TrainingError, match="takes images, labels, but a batch"):
+        make(None, np.ones((8, 2), "float32")).train(1)

@@ -6,7 +6,6 @@ the program now gives one that it never gave before.
 
 import functools
 import inspect
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -17,6 +16,7 @@ import tensorflow as tf
 from checkpointing.internal import Inventory
 from trainers.checks.finite import owner_of
 from trainers.results import as_array
+from trainers.run.settings import is_rate
 from trainers.run.stages import Change, History, Values
 from trainers.watch.code import is_users, names_in
 
@@ -28,12 +28,6 @@ _HOLDERS = (
     keras.optimizers.schedules.LearningRateSchedule,
 )
 _BOOKKEEPING = {"built", "compiled", "name", "stop_evaluating", "stop_predicting", "stop_training"}
-_RATE = re.compile(r"(^|[/_])(learning_rate|lr|rate)$")
-
-
-def is_rate(key: str) -> bool:
-    """Whether a variable is a learning rate, which a restarted script may set anew."""
-    return bool(_RATE.search(key))
 
 
 def attributes(inventory: Inventory, kinds: tuple = PLAIN) -> Values:
@@ -97,21 +91,6 @@ def settings(inventory: Inventory) -> Values:
     knobs = _knobs(inventory)
     keys = [key for key in knobs if is_rate(key) or not inventory.parts[key].trainable]
     return {key: as_array(knobs[key].read_value()).item() for key in keys}
-
-
-def describe(before: Values, new: Values) -> str:
-    """The changes as a phrase. A `trainable` speaks for those below it."""
-
-    def shown(value: Any) -> str:
-        return f"{value:.6g}" if isinstance(value, float) else repr(value)
-
-    phrases: list[str] = []
-    covered: list[str] = []
-    for key, value in new.items():
-        if not (key.endswith("/trainable") and key.startswith(tuple(covered))):
-            covered += [key.removesuffix("trainable")] if key.endswith("/trainable") else []
-            phrases.append(f"{key} was {shown(before.get(key))} and is now {shown(value)}")
-    return "; ".join(phrases[:8] + [f"and {len(phrases) - 8} more"] * (len(phrases) > 8))
 
 
 class Hyperparameters:

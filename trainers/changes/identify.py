@@ -17,6 +17,7 @@ from trainers.checks.finite import owner_of
 from trainers.graph_digest import graph_digest
 from trainers.graphs import components, is_generator_state, value_of
 from trainers.run.identity import STEP, Start, measure
+from trainers.run.settings import is_rate
 from trainers.seeding import current_seed, is_seeded
 from trainers.sources import description as of_data
 from trainers.sources.reach import Reach
@@ -42,13 +43,13 @@ def describe_program(
         hooks: Those that can change the training.
     """
     inventory = Inventory(state)
-    parts = {k: part for k, part in inventory.parts.items() if _is_described(k, part, inventory)}
+    parts = {k: part for k, part in inventory.parts.items() if is_described(k, part, inventory)}
     saved = [
         key for key in inventory.parts if key in inventory.variables or key in inventory.objects
     ]
     known = {id(inventory.parts[key]): key for key in [*parts, *saved]} | {id(state): "the state"}
     known |= {id(variable): key for key, variable in inventory.variables.items()}
-    special = functools.partial(_special, known)
+    special = functools.partial(describe_special, known)
     entries = describe(STEP.rstrip("/"), {**step, **parts}, special, known)
     entries |= describe("data", {"data": data}, special, known)
     known |= {id(data): "the data"} if data is not None else {}
@@ -58,7 +59,7 @@ def describe_program(
     return entries
 
 
-def _is_described(key: str, part: Any, inventory: Inventory) -> bool:
+def is_described(key: str, part: Any, inventory: Inventory) -> bool:
     """A model's metrics are made as it is built, so those go by what it was compiled with."""
     if isinstance(part, keras.Metric):
         return owner_of(inventory, key) is None
@@ -66,7 +67,7 @@ def _is_described(key: str, part: Any, inventory: Inventory) -> bool:
     return isinstance(part, _DESCRIBED) or is_saved_whole
 
 
-def _special(known: Collection[int], value: Any) -> str | Parts | None:
+def describe_special(known: Collection[int], value: Any) -> str | Parts | None:
     if isinstance(value, keras.Variable | tf.Variable):  # One that the state lacks.
         return "a generator" if is_generator_state(value) else digests.of_array(value_of(value))
     if isinstance(value, tf.Tensor) and (
@@ -89,6 +90,8 @@ def _special(known: Collection[int], value: Any) -> str | Parts | None:
         return type(value).__name__
     if isinstance(value, tf.distribute.Strategy):
         return "a strategy"
+    if isinstance(value, keras.Loss | keras.Metric):  # Many keep their arguments only in a dict.
+        return Parts(None, {f".{k}": x for k, x in tf_internals.wrapped_arguments(value).items()})
     if isinstance(value, keras.Layer):
         return Parts(None, _more_of_layer(value, is_saved=id(value) in known))
     return None
@@ -121,7 +124,7 @@ def start_of(inventory: Inventory) -> Start:
     weights = {
         key: measure(value_of(variable))
         for key, variable in inventory.variables.items()
-        if variable.dtype.is_floating and not hyperparameters.is_rate(key)
+        if variable.dtype.is_floating and not is_rate(key)
         if not isinstance(owner_of(inventory, key), keras.Optimizer | keras.Metric)
     }
     layers = (part for part in inventory.parts.values() if isinstance(part, keras.Layer))

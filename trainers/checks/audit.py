@@ -19,12 +19,11 @@ from trainers.graphs import (
     written_inputs,
     written_variables,
 )
-from trainers.run.outside import has_index
 from trainers.sources import Source
 from trainers.sources.reach import Reach
 from trainers.watch.generators import drawing, global_generators
 from trainers.watch.places import Place
-from trainers.watch.values import attributes, contents, is_helper
+from trainers.watch.values import attributes, contents, has_index, is_helper
 
 _TABLE_WRITE = re.compile(r"LookupTable(Insert|Remove)")
 _NAMES_SHOWN = 8

@@ -1,53 +1,31 @@
 """Whether the devices and the library versions at hand allow an exact resume."""
 
 import functools
-import importlib.metadata
-import os
-import platform
 import re
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from trainers import devices, tf_internals
+from trainers.run.environment import of_host
 
 NEWEST_TESTED = {"TensorFlow": (2, 22), "Keras": (3, 16)}
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS")
 
 
 def environment(replicas: int) -> dict[str, Any]:
     """Whatever outside the program can change the last bits of a result."""
     gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return {
-        "stepkeeper": _version(),
+    host = of_host()
+    return host | {
         "tensorflow": tf.__version__,
         "keras": keras.__version__,
-        "numpy": np.__version__,
-        "processor": _processor(),
         "gpus": [details.get("device_name") for details in gpus],
-        "threads": tf.config.threading.get_intra_op_parallelism_threads() or cores,
+        "threads": tf.config.threading.get_intra_op_parallelism_threads() or host["threads"],
         "replicas": replicas,
         "op determinism": tf_internals.ops_are_deterministic(),
-        **{name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ},
     }
-
-
-@functools.cache
-def _version() -> str | None:
-    installed = importlib.metadata.distributions(name="stepkeeper")  # Not in a bare checkout.
-    return next((distribution.version for distribution in installed), None)
-
-
-@functools.cache
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    match = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
-    return match[1] if match else platform.machine()
 
 
 def problems() -> Iterator[str]:

@@ -1,17 +1,39 @@
 """Turns a user's step into the function that a mode runs."""
 
 import contextlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from trainers.engine import ordered_sums
+from trainers.errors import TrainingError
 from trainers.op_seeds import STEP
 
 MODES = ("eager", "graph", "xla")
 
 Scope = Callable[[], contextlib.AbstractContextManager]
+
+
+def as_unary(step: Callable) -> Callable:
+    """A step may take no parameter if it needs no data, or one for each part of a batch."""
+    parameters = inspect.signature(step).parameters.values()
+    names = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
+    if not parameters:
+        return lambda batch: step()
+    return step if len(names) < 2 else lambda batch: step(*_parts(batch, names))
+
+
+def _parts(batch: Any, names: list[str]) -> Sequence:
+    if isinstance(batch, Mapping) and batch.keys() >= set(names):
+        return [batch[name] for name in names]
+    if not isinstance(batch, tuple | list) or len(batch) < len(names):
+        raise TrainingError(
+            f"The step takes {', '.join(names)}, but a batch does not have those parts.",
+            "Give data whose batches are tuples, or let the step take the batch as one parameter.",
+        )
+    return batch
 
 
 def compile_step(step: Callable, mode: str, tracing: Scope = contextlib.nullcontext) -> Callable:

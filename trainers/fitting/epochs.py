@@ -99,9 +99,6 @@ class KerasEpochs(Source):
                 stacklevel=1,
             )
 
-    def end_epoch(self) -> None:
-        self.between_epochs = True
-
     def take_turns(self) -> None:
         self._passes.take_turns()
 

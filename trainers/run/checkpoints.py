@@ -1,11 +1,12 @@
 """A run's dealings with the checkpoint manager, in one process or in several."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
-from checkpointing import Checkpoint, CheckpointManager, Keep
-from checkpointing.internal import ENDS_STAGE
+from checkpointing import Checkpoint, CheckpointError, CheckpointManager, Keep
+from checkpointing.internal import ENDS_STAGE, accept_new_parts
 from trainers.run.folder import RunFolder
 from trainers.run.record import OWN, Record
 
@@ -39,6 +40,25 @@ class _Carrier:
         pass
 
 
+class _With(collections.ChainMap):
+    """A live mapping with another value under one name. What is assigned goes to that mapping."""
+
+    def __init__(self, mapping: Any, name: str, value: Any) -> None:
+        super().__init__({name: value}, mapping)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.maps[1][key] = value
+
+
+class Alone:
+    """The `Peers` of a process that has none."""
+
+    is_chief, has_peers, is_remote = True, False, False
+
+    def highest(self, *values: int) -> tuple[int, ...]:
+        return values
+
+
 class Checkpoints:
     """Locks a run's checkpoints, and saves and restores its state. With no folder it keeps nothing.
 
@@ -56,7 +76,8 @@ class Checkpoints:
     def opened(self, state: Mapping[str, Any], keep: Keep | None) -> Iterator[None]:
         """Takes the lock, or only reads if `keep` is None. Leaving waits for the last save."""
         if self.folder:
-            state = {**state, OWN: {**state[OWN], "ledger": self._carrier}}
+            # No copy, as a restore replaces JAX's arrays in the state itself.
+            state = _With(state, OWN, _With(state[OWN], "ledger", self._carrier))
             read_only = keep is None or not self._peers.is_chief
             directory = self.folder / "checkpoints"
             self._manager = CheckpointManager(directory, state, keep or Keep(), read_only)
@@ -66,6 +87,14 @@ class Checkpoints:
     def is_current(self) -> bool:
         """Whether nobody else has saved or removed a checkpoint since this object last did."""
         return self._ask_chief(lambda manager: manager.latest_step) == self.saved_step
+
+    def look_at_newest(self) -> Checkpoint | None:
+        """Like `open_newest`, but it reads a sound one's tensors only as they are asked for."""
+        if self.folder and self._ask_chief(lambda manager: manager.latest_step) is not None:
+            with contextlib.suppress(CheckpointError):
+                Record.read(newest := Checkpoint.open(self.folder.address_to_read("checkpoints")))
+                return newest
+        return self.open_newest()
 
     def open_newest(self) -> Checkpoint | None:
         """The newest sound checkpoint. All peers get the same one."""
@@ -97,8 +126,12 @@ class Checkpoints:
 
     def keep_as_end_of_stage(self) -> None:
         """Marks the newest checkpoint, so that `Keep` spares it."""
+        self.add_metrics({ENDS_STAGE: 1})
+
+    def add_metrics(self, metrics: Mapping[str, float]) -> None:
+        """To the newest checkpoint."""
         if self._manager and self._peers.is_chief and self.saved_step is not None:
-            self._manager.add_metrics(self.saved_step, {ENDS_STAGE: 1})
+            self._manager.add_metrics(self.saved_step, metrics)
 
     def mismatches(self, checkpoint: Checkpoint, skip: Collection[str]) -> list[str]:
         """The keys that would keep `restore` from loading a checkpoint."""
@@ -110,16 +143,21 @@ class Checkpoints:
         assert self._manager, "Only a manager opens checkpoints."
         self._manager.restore(checkpoint, skip=skip)
 
+    def accept_new_parts(self) -> None:
+        """Says that a restarted program has all that is in the state now, before it restores."""
+        if self._manager:
+            accept_new_parts(self._manager)
+
     def start_afresh(self) -> None:
         """Has the writers hide an attempt that never saved."""
         if self._manager and self._peers.is_chief:
             self._manager.restore()
 
-    def save(self, record: Record, metrics: Mapping[str, float]) -> None:
-        """Starts a save. A step that a signal had saved before its evaluation gets its metrics."""
+    def save(self, record: Record, metrics: Mapping[str, float], *, again: bool = False) -> None:
+        """Starts a save. A step that is saved already only gets the metrics, unless `again`."""
         assert self._manager, "A run without a folder has nothing to save to."
         self._carrier.record, step = record, record.progress.step
-        if self._peers.is_chief and step != self.saved_step:
+        if self._peers.is_chief and (again or step != self.saved_step):
             self._manager.save(step, metrics)
         elif self._peers.is_chief and metrics:
             self._manager.add_metrics(step, metrics)

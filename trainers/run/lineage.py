@@ -40,11 +40,14 @@ _by_logdir: dict[str, list[Leftover]] = {}
 _finished: dict[str, int | None] = {}
 
 
-def earlier_call(logdir: str, objects: Iterable[Any]) -> Leftover | None:
-    """The latest call that had this `logdir`, before `{id}` was filled in, and such an object."""
+def earlier_call(logdir: str, objects: Iterable[Any], *, every: bool = False) -> Leftover | None:
+    """The latest call with this `logdir`, `{id}` not filled in, and one or `every` object."""
     live = set(map(id, objects))
-    same = (x for x in _by_logdir.get(logdir, ()) if any(id(ref()) in live for ref in x.objects))
-    return next(same, None)
+    for leftover in _by_logdir.get(logdir, ()):
+        shared = live & {id(ref()) for ref in leftover.objects}
+        if shared and (shared == live or not every):
+            return leftover
+    return None
 
 
 def leave(logdir: str, leftover: Leftover) -> None:

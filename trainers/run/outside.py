@@ -1,7 +1,6 @@
 """What the user's code changes outside the state: a counter, a buffer, an environment."""
 
 import contextlib
-import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from trainers.errors import TrainingError
 from trainers.watch.code import mentions, reads
 from trainers.watch.places import Place
-from trainers.watch.values import ATOMS, CONTAINERS, contents
+from trainers.watch.values import ATOMS, CONTAINERS, contents, has_index, index_of
 from trainers.watch.watch import Watch
 
 
@@ -42,7 +41,7 @@ class Outside:
             data: The places that the data's own Python can reach.
             matters: The code does more than report, so what it loses would change the run.
         """
-        places = list(filter(_may_be_state, places))
+        places = list(filter(may_be_state, places))
         theirs = set(map(_handle, data))
         shared = {place.label for place in places if _handle(place) in theirs}
         self._code[name] = {code for place in places for code in place.code if matters}
@@ -99,7 +98,7 @@ class Outside:
                 values = watch.values()
                 lost = [x for x in lost if not self._is_harmless(values[x], known)]
                 refuse_lost(name, lost, self._code[name])
-            state["indices"] = {k: _index(x) for k, x in self._iterators[name].items()}
+            state["indices"] = {k: index_of(x) for k, x in self._iterators[name].items()}
             saved |= {name: state} if any(state.values()) else {}
         return saved
 
@@ -109,23 +108,13 @@ class Outside:
             watch.notice()
             watch.load_state_dict(state := saved.get(name, {}))
             for label, iterator in self._iterators[name].items():
-                iterator.__setstate__(state.get("indices", {}).get(label, _index(iterator)))
+                iterator.__setstate__(state.get("indices", {}).get(label, index_of(iterator)))
 
     def _is_harmless(self, value: Any, known: Collection[int]) -> bool:
         return any(id(x) in known or self.is_scratch(x) for x in contents(value, quick=True))
 
 
-def has_index(value: Any) -> bool:
-    """Whether it is an iterator over a list or a tuple, whose position can be set."""
-    return type(value) in (type(iter([])), type(iter(())))
-
-
-def _index(iterator: Any) -> int:
-    _, _, *index = iterator.__reduce__()
-    return index[0] if index else sys.maxsize
-
-
-def _may_be_state(place: Place) -> bool:
+def may_be_state(place: Place) -> bool:
     """A flag with which code fails only once must not be put back for the retry."""
     is_variable = not place.owners and place.set and place.code
     is_used = not is_variable or any(mentions(code, place.name) for code in place.code)

@@ -44,6 +44,7 @@ class Record:
         outside: What the user's code has changed outside the state, as `Outside` gave it.
         inexact: The first step from which the run may differ from an unbroken one, and why.
         fit: What `fit` adds, or None if the run is not one of `fit`.
+        own: What a loop of the user's own adds, or None if the run has none.
     """
 
     progress: Progress
@@ -59,6 +60,7 @@ class Record:
     outside: dict[str, Any] = dataclasses.field(default_factory=dict)
     inexact: tuple[int, str] | None = None
     fit: dict[str, Any] | None = None
+    own: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:

@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 import signal
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from checkpointing import Keep
+from checkpointing import Checkpoint, Keep
 from summaries import SummaryWriter
 from trainers import draws
-from trainers.errors import ChangedError, NonFiniteError
+from trainers.errors import ChangedError, NonFiniteError, TrainingError
 from trainers.report import Report, direction
 from trainers.run.admission import Admission
 from trainers.run.attempts import AttemptLog
@@ -112,7 +113,7 @@ class Run:
         )
         self.source = open_source(self)
         self.progress, self.stages, self.clock = Progress(), Stages(), Clock()
-        self.is_past = False
+        self.is_past, self.is_seeded = False, is_seeded()
         self._config_is_written = False
         self._resumed_at: int | None = None
         self._inexact: tuple[int, str] | None = None
@@ -159,7 +160,7 @@ class Run:
         self.checkpoints.start_afresh()
         if self.folder:
             draws.keep(self.folder)
-        if self.folder and not is_seeded():
+        if self.folder and not self.is_seeded:
             self.console.say(
                 "This script has no seed. With set_seed(0) at its top, a restart would not be "
                 "refused for a split or a constant that it draws at random."
@@ -180,7 +181,7 @@ class Run:
 
     def has_libraries_of(self, record: Record) -> bool:
         now = self._environment()
-        versions = (name for name in ("keras", "tensorflow", "torch") if name in now)
+        versions = (name for name in ("keras", "tensorflow", "torch", "jax") if name in now)
         return all(record.environment.get(name) == now[name] for name in versions)
 
     def data_has_changed(self, change: str) -> None:
@@ -205,6 +206,27 @@ class Run:
         ended_earlier = stage_end is not None and stage_end.step < step
         return ended_earlier or self.stages.target.is_passed(step, position)
 
+    def end_of_stage(self) -> Checkpoint | None:
+        """The checkpoint at which a call with this target has ended, or would have."""
+        target, stage_end = self.stages.target, self.stages.end_of_this_stage()
+        if (step := stage_end.step if stage_end else target.steps) is not None:
+            return self.checkpoints.open_at(step)
+        return self.checkpoints.open_where(
+            lambda x: target.is_reached(0, x.position) and not target.is_passed(0, x.position)
+        )
+
+    def beyond_target(self, step: int) -> TrainingError:
+        folder, target = self.checkpoints.folder, self.stages.target
+        if folder is None:
+            return TrainingError(f"This run is at step {step}, and cannot go back to {target}.")
+        name = shlex.quote(str(folder))
+        return TrainingError(
+            f"The run in {folder} is at step {step}, which is beyond {target}.",
+            "To get its newest weights, give the target that it has reached. For those of an "
+            f"earlier checkpoint, use `stepkeeper fork {name} NEW --step N` or `stepkeeper rewind "
+            f"{name} --step N`. `stepkeeper checkpoints list {name}` shows which are kept.",
+        )
+
     def checking_repeats(
         self, program: object, values: Mapping[str, object]
     ) -> contextlib.AbstractContextManager:
@@ -213,7 +235,7 @@ class Run:
         settings = without_paths(self.settings), self.identity.digest
         choices = settings, self._environment(), cadence.log_every, cadence.evaluate_every
         folder = None if self._peers.is_remote else self.folder
-        self._attempt.note(first_step=self.progress.step)
+        self._attempt.note(first_step=self.progress.step, target=str(self.stages.target))
         return self.journal.watching(folder, self.progress.step, [choices, program], values)
 
     def write_config(self) -> None:
@@ -274,7 +296,7 @@ class Run:
 
     # Saving and ending.
 
-    def save(self, metrics: Mapping[str, float], **more: Any) -> None:
+    def save(self, metrics: Mapping[str, float], *, again: bool = False, **more: Any) -> None:
         """Starts a save. `more` are the fields of the record that the run does not know itself."""
         if self._resumed_at is not None and self.console.doubt:
             self._inexact = self._inexact or (self._resumed_at, self.console.doubt)
@@ -289,7 +311,7 @@ class Run:
             inexact=self._inexact,
             **more,
         )
-        self.checkpoints.save(record, metrics)
+        self.checkpoints.save(record, metrics, again=again)
 
     def interruption(self) -> Interruption:
         """Peers must act alike, whatever each has seen. So every peer must call this."""

@@ -103,7 +103,7 @@ class Clock:
             raise ValueError(f"max_seconds is {max_seconds!r}; give a number, 0 or more.")
         self.loop_length = 1
         self._saved_at = time.monotonic()
-        self._deadline = self._saved_at + (math.inf if max_seconds is None else max_seconds)
+        self.deadline = self._saved_at + (math.inf if max_seconds is None else max_seconds)
         self._has_trained = False
         self._steps = 0
         self._seconds = 0.0
@@ -114,6 +114,9 @@ class Clock:
         self._seconds += seconds
         fitting = int(LOOP_SECONDS * steps / max(seconds, 1e-9))
         self.loop_length = max(1, min(fitting, 8 * self.loop_length))
+
+    def note_training(self) -> None:
+        self._has_trained = True
 
     def limit_loop(self, length: int) -> None:
         self.loop_length = min(self.loop_length, length)
@@ -129,7 +132,7 @@ class Clock:
 
     def time_is_up(self) -> bool:
         """Never before the first step, or a job with a slow start would get nowhere."""
-        return self._has_trained and time.monotonic() >= self._deadline
+        return self._has_trained and time.monotonic() >= self.deadline
 
     def save_is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= SAVE_SECONDS

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from summaries.internal import MASK, mask_secrets
 from trainers.watch.digests import is_path
+
+_RATE = re.compile(r"(^|[/_])(learning_rate|lr|rate)$")
 
 
 def as_json(config: Any) -> dict[str, Any]:
@@ -79,3 +82,23 @@ def unequal(
             old, new = (json.dumps(side[key]) if key in side else "absent" for side in (saved, now))
             if old != new:
                 yield f"{prefix}{key}", old, new
+
+
+def is_rate(key: str) -> bool:
+    """Whether a variable is a learning rate, which a restarted script may set anew."""
+    return bool(_RATE.search(key))
+
+
+def describe_values(before: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The changes as a phrase. A `trainable` speaks for those below it."""
+
+    def shown(value: Any) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else repr(value)
+
+    phrases: list[str] = []
+    covered: list[str] = []
+    for key, value in new.items():
+        if not (key.endswith("/trainable") and key.startswith(tuple(covered))):
+            covered += [key.removesuffix("trainable")] if key.endswith("/trainable") else []
+            phrases.append(f"{key} was {shown(before.get(key))} and is now {shown(value)}")
+    return "; ".join(phrases[:8] + [f"and {len(phrases) - 8} more"] * (len(phrases) > 8))

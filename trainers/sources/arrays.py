@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import xxhash
 
+from trainers.frameworks import as_tensor, is_a
 from trainers.seeding import current_seed, derive_seed
 from trainers.watch import digests
 from trainers.watch.description import Entry, Parts
@@ -21,7 +21,7 @@ _PIECES_OF_A_FILE = 256
 class Arrays:
     """Batches of rows from arrays of equal length. It is the fastest data for a `Trainer`.
 
-    Under a Trainer each epoch has its own order, which depends only on the run's seed and the
+    In a run, each epoch has its own order, which depends only on the run's seed and the
     epoch's number. So a resume reads nothing to find its place. A plain `for` loop gives the
     batches of the first epoch, and changes nothing.
 
@@ -96,12 +96,14 @@ class Batching:
             self._order = epoch, order
         return self._order[1][start:stop].astype(np.int64)
 
-    def batches(self, epoch: int) -> Iterator:
-        for index in range(self.length):
+    def batches(self, epoch: int, first: int = 0) -> Iterator:
+        for index in range(first, self.length):
             yield self.table.pack(self.table.read(self.rows(epoch, index)))
 
     @functools.cached_property
     def spec(self) -> Any:
+        import tensorflow as tf
+
         size = self.size if self.full == self.length else None
         empty = self.table.read(np.arange(1))
         return self.table.pack([tf.TensorSpec([size, *x.shape[1:]], x.dtype) for x in empty])
@@ -129,15 +131,14 @@ class Table:
 
     def pack(self, tensors: list) -> Any:
         """One tensor for each column, in the structure that the arrays came in."""
-        named = dict(zip(self.columns, tensors, strict=True))
-        return tf.nest.map_structure(named.get, self._structure)
+        return _filled(self._structure, dict(zip(self.columns, tensors, strict=True)))
 
-    def read(self, rows: np.ndarray, wanted: np.ndarray | None = None) -> list[tf.Tensor]:
+    def read(self, rows: np.ndarray, wanted: np.ndarray | None = None) -> list[Any]:
         """Those rows of each column. With a mask, the others are not read, and are left zero."""
-        return [_as_tensor(_gather(column, rows, wanted)) for column in self.columns.values()]
+        return [as_tensor(_gather(column, rows, wanted)) for column in self.columns.values()]
 
-    def whole(self) -> list[tf.Tensor]:
-        return [_as_tensor(column) for column in self.columns.values()]
+    def whole(self) -> list[Any]:
+        return [as_tensor(column) for column in self.columns.values()]
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
@@ -167,25 +168,34 @@ class Table:
         return name
 
 
+def _filled(structure: Any, named: Mapping[str, Any]) -> Any:
+    if isinstance(structure, dict):
+        return {key: _filled(part, named) for key, part in structure.items()}
+    if isinstance(structure, tuple):
+        return tuple.__new__(type(structure), [_filled(part, named) for part in structure])
+    return named.get(structure)
+
+
 def _as_column(part: Any, name: str) -> np.ndarray:
     if isinstance(part, list) and part and getattr(part[0], "shape", ()) != ():
         raise TypeError(
             f"{name} is a list of arrays, which could be rows or columns. "
             "Use np.stack for rows, or a tuple for columns."
         )
-    if isinstance(part, tf.RaggedTensor | tf.SparseTensor | tf.data.Dataset):
+    if is_a(part, "tensorflow.RaggedTensor", "tensorflow.SparseTensor", "tensorflow.data.Dataset"):
         raise TypeError(f"{name} is a {type(part).__name__}; batch it with tf.data instead.")
     try:
         # A view of a tensor's memory, where `numpy()` would make a copy.
-        numeric = isinstance(part, tf.Tensor) and part.dtype.name in np.sctypeDict
-        column = np.asarray(memoryview(part) if numeric and part.dtype != tf.string else part)
+        numeric = is_a(part, "tensorflow.Tensor") and part.dtype.name in np.sctypeDict
+        column = np.asarray(memoryview(part) if numeric and part.dtype != "string" else part)
         if isinstance(part, list) and column.dtype == np.float64:
             column = column.astype(np.float32)  # As TensorFlow reads Python's floats.
         is_text = column.dtype.hasobject and column.dtype.kind != "T"
         if column.ndim and is_text and not all(isinstance(x, str | bytes) for x in column.flat):
             raise ValueError("it holds objects other than strings")
-        if column.ndim:
-            _as_tensor(column[:1])
+        is_number = column.dtype.kind in "biufc" or "float" in column.dtype.name
+        if not (is_number or column.dtype.kind in "OSTU"):
+            raise ValueError(f"it holds {column.dtype}")
     except (TypeError, ValueError, BufferError) as error:
         raise TypeError(
             f"{name} cannot become a tensor: {error}. Give numbers of one dtype, or strings "
@@ -205,12 +215,6 @@ def _gather(column: np.ndarray, rows: np.ndarray, wanted: np.ndarray | None) -> 
         batch[:] = ""
     batch[wanted] = column[rows[wanted]]
     return batch
-
-
-def _as_tensor(array: np.ndarray) -> tf.Tensor:
-    if array.dtype.kind in "OT":
-        return tf.constant(array.astype(object), tf.string)
-    return tf.constant(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
 def _is_mapped(array: Any) -> bool:

@@ -99,6 +99,11 @@ class Source(abc.ABC):
         return False
 
     @property
+    def may_draw(self) -> bool:
+        """Whether reading a batch may move the global generators."""
+        return False
+
+    @property
     def shared(self) -> list[Any]:
         """The variables, generators and loaders that the data changes ahead of the step.
 
@@ -135,13 +140,13 @@ class Source(abc.ABC):
         """Starts the next epoch if one has ended. Unlike `peek`, it need not read a batch."""
         self.peek()
 
-    @abc.abstractmethod
     def example(self) -> Any:
         """Some batch. The position stays, but must have been set by `prepare` or `seek`."""
+        return self.peek()
 
-    @abc.abstractmethod
     def batch_spec(self) -> Any:
         """What to trace the step with: the specs of a batch, or an example of one."""
+        return self.example()
 
     @abc.abstractmethod
     def take(self, count: int) -> Iterator:
@@ -150,13 +155,16 @@ class Source(abc.ABC):
         After a signal it may stop early, as the signal may have ended the data's workers.
         """
 
-    @abc.abstractmethod
     def cursor(self, count: int) -> Cursor | None:
         """The position for a compiled loop of up to `count` steps, or None to use `take`."""
+        return None
 
-    @abc.abstractmethod
-    def advance(self, count: int, value: Any, more: bool) -> None:
+    def advance(self, count: int, value: Any, more: bool) -> None:  # noqa: B027 (needs a cursor)
         """Takes the cursor's value back from a loop that has used `count` batches."""
+
+    def end_epoch(self) -> None:
+        """Leaves out the rest of this epoch."""
+        self.between_epochs = True
 
     def state_dict(self) -> dict[str, Any]:
         """The position, under keys that a checkpoint stores beside the Trainer's own."""

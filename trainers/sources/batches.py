@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
+
+from trainers.frameworks import is_a, leaves
+from trainers.watch import digests
 
 END: Any = object()
 """Stands for the batch after the last."""
@@ -39,12 +41,14 @@ def is_function(data: Any) -> bool:
 
 def length(data: Any) -> float | None:
     """The number of batches in a pass, which may be infinite, or None if it is not known."""
-    if isinstance(data, tf.data.Dataset):
+    if is_a(data, "tensorflow.data.Dataset"):
+        import tensorflow as tf
+
         count = int(data.cardinality())
         special = {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}
         return special.get(count, count)
     try:
-        count = data.num_batches if isinstance(data, keras.utils.PyDataset) else len(data)
+        count = data.num_batches if is_a(data, "keras.utils.PyDataset") else len(data)
     except (TypeError, NotImplementedError):  # A torch DataLoader has `__len__` in any case.
         return None
     # An endless PyDataset says None, and grain the largest integer, divided by the batch size.
@@ -54,29 +58,30 @@ def length(data: Any) -> float | None:
 def fingerprint(batch: Any) -> str:
     """A hash of a batch's shapes and values."""
     digest = hashlib.blake2b(digest_size=8)
-    for leaf in tf.nest.flatten(batch, expand_composites=True):
-        if tf.is_tensor(leaf):
-            array = np.asarray(leaf)
+    tf = sys.modules.get("tensorflow")
+    parts = tf.nest.flatten(batch, expand_composites=True) if tf else dict(leaves(batch)).values()
+    for leaf in parts:
+        if digests.is_array(leaf) or isinstance(leaf, int | float | str | bytes):
+            array = np.asarray(leaf) if is_a(leaf, "tensorflow.Tensor") else digests.as_numpy(leaf)
+            is_text = array.dtype.kind in "OS"
             digest.update(repr(array.shape).encode())
-            digest.update(
-                repr(array.tolist()).encode() if leaf.dtype == tf.string else array.tobytes()
-            )
+            digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
     return digest.hexdigest()
 
 
-def parts_of(batch: Any) -> list[tf.Tensor]:
-    """The dense tensors that a dataset's element consists of."""
-    return [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
+def as_given(batch: Any) -> Any:
+    return batch
 
 
 def as_tensors(batch: Any) -> Any:
-    """The batch with tensors in place of its numbers, strings and arrays of any library."""
-    return tf.nest.map_structure(_as_tensor, batch)
+    """The batch with TensorFlow's tensors in place of its numbers, strings and arrays."""
+    import tensorflow as tf
 
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, bool | int | float | complex | str | bytes):
+            return tf.constant(leaf)
+        if hasattr(leaf, "__array__") and not tf.is_tensor(leaf):
+            return tf.constant(np.asarray(leaf).copy())  # A generator may fill its buffer again.
+        return leaf
 
-def _as_tensor(leaf: Any) -> Any:
-    if isinstance(leaf, bool | int | float | complex | str | bytes):
-        return tf.constant(leaf)
-    if hasattr(leaf, "__array__") and not tf.is_tensor(leaf):
-        return tf.constant(np.asarray(leaf).copy())  # A generator may fill its buffer again.
-    return leaf
+    return tf.nest.map_structure(convert, batch)

@@ -3,23 +3,23 @@
 import copy
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
+from trainers.frameworks import is_a
 from trainers.seeding import accessors
-from trainers.sources import tf_internals
-from trainers.sources.pipeline import Pipeline
 from trainers.watch.values import attributes, fingerprint, set_attribute
+
+if TYPE_CHECKING:
+    from trainers.sources.pipeline import Pipeline
 
 Copies = dict[tuple[int, str], Any]
 """Values of attributes, by the index of their owner and their name."""
 
 _COPY_BYTES = 2**26
 _ONE_ITERATOR = 2
-_MANY_ITERATORS = 2**24
+_MANY_ITERATORS = 2**12  # Setting a counter takes time in proportion to its value.
 
 
 def get_states(generators: Sequence) -> list[Any]:
@@ -66,10 +66,8 @@ class Shuffles:
         inner: The shuffles that the pipeline's functions refer to, and open as they are called.
     """
 
-    def __init__(
-        self, datasets: Sequence[tf.data.Dataset], pipeline: Pipeline | None, of_function: bool
-    ) -> None:
-        self.stages = [dataset for dataset in datasets if tf_internals.reshuffles(dataset)]
+    def __init__(self, datasets: Sequence, pipeline: "Pipeline | None", of_function: bool) -> None:
+        self.stages = [dataset for dataset in datasets if _internals().reshuffles(dataset)]
         # How many numbers each draws in an epoch. None until they have been counted.
         strides: dict[int, int | None] = {}
         self.inner = []
@@ -79,10 +77,10 @@ class Shuffles:
             strides = dict.fromkeys(map(id, self.inner))
             for stage in pipeline.opened_late():
                 strides[id(stage.dataset)] = _MANY_ITERATORS if stage.is_cut_off else None
-        usual = _MANY_ITERATORS if of_function else _ONE_ITERATOR
+        self._usual = usual = _MANY_ITERATORS if of_function else _ONE_ITERATOR
         self._strides = [strides.get(id(stage), usual) for stage in self.stages]
         self._starts = [0] * len(self.stages)
-        self._counters: list[tf_internals.ShuffleCounter] = []
+        self._counters: list[Any] = []
 
     @property
     def are_counted(self) -> bool:
@@ -91,7 +89,7 @@ class Shuffles:
 
     def set_epoch(self, epoch: int) -> None:
         for counter, start, stride in zip(self._open(), self._starts, self._strides, strict=True):
-            counter.set(start + epoch * (stride or _ONE_ITERATOR))
+            counter.set(start + epoch * (stride or self._usual))
 
     def count(self) -> None:
         for index, counter in enumerate(self._open()):
@@ -110,9 +108,16 @@ class Shuffles:
         if len(state["starts"]) == len(self.stages):
             self._starts, self._strides = list(state["starts"]), list(state["strides"])
 
-    def _open(self) -> list[tf_internals.ShuffleCounter]:
-        self._counters = self._counters or list(map(tf_internals.ShuffleCounter, self.stages))
+    def _open(self) -> list[Any]:
+        self._counters = self._counters or [_internals().ShuffleCounter(x) for x in self.stages]
         return self._counters
+
+
+def _internals() -> Any:
+    """Only a program that has a dataset may import TensorFlow."""
+    from trainers.sources import tf_internals
+
+    return tf_internals
 
 
 class LoaderMemory:
@@ -122,7 +127,7 @@ class LoaderMemory:
     """
 
     def __init__(self, loader: Any) -> None:
-        wrapped = [x for x in attributes(loader).values() if isinstance(x, keras.utils.PyDataset)]
+        wrapped = [x for x in attributes(loader).values() if is_a(x, "keras.utils.PyDataset")]
         self._owners = [loader, *wrapped]
         self._before: Copies = {}
         self._initial: Copies = {}

@@ -2,14 +2,15 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainers.sources import tf_internals
 from trainers.sources.epochs import Epochs
 from trainers.sources.loaders import PyDatasetReader
-from trainers.sources.pipeline import Pipeline
 from trainers.sources.reach import Reach
 from trainers.sources.readers import Reader
+
+if TYPE_CHECKING:
+    from trainers.sources.pipeline import Pipeline
 
 CANNOT_GO_BACK = (
     "The run must go back to an earlier batch, but data is an iterator, which can be read only "
@@ -47,7 +48,7 @@ def _races(epochs: Epochs, reader: Reader) -> Iterator[str]:
         )
 
 
-def _races_in(pipeline: Pipeline, *, python_draws: bool) -> Iterator[str]:
+def _races_in(pipeline: "Pipeline", *, python_draws: bool) -> Iterator[str]:
     if _draws_in_two_threads(pipeline, python_draws):
         yield (
             "The data draws from one generator both before and after a prefetch or a parallel "
@@ -75,7 +76,9 @@ def _races_in(pipeline: Pipeline, *, python_draws: bool) -> Iterator[str]:
             )
 
 
-def _draws_in_two_threads(pipeline: Pipeline, python_draws: bool) -> bool:
+def _draws_in_two_threads(pipeline: "Pipeline", python_draws: bool) -> bool:
+    from trainers.sources import tf_internals
+
     threads_of: dict[int | str, set[int]] = collections.defaultdict(set)
     for stage in pipeline.stages:
         for variable in stage.variables:

@@ -1,23 +1,23 @@
 """Opens any epoch of a user's data, as it comes in a run that reads them all in turn."""
 
 import multiprocessing
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
+from trainers.frameworks import is_a
 from trainers.run import signals
 from trainers.seeding import borrowing, derive_seed, global_generators, seed_generators
-from trainers.sources import batches, carried, repairs
+from trainers.sources import batches, carried
 from trainers.sources.arrays import Arrays, Batching
 from trainers.sources.batches import ALL
 from trainers.sources.loaders import LoaderReader, PyDatasetReader, has_state_dict
-from trainers.sources.pipeline import Pipeline
 from trainers.sources.reach import Reach
-from trainers.sources.readers import DatasetReader, Mark, Reader
+from trainers.sources.readers import Mark, Reader
+
+if TYPE_CHECKING:
+    from trainers.sources.pipeline import Pipeline
 
 
 class Epochs:
@@ -26,6 +26,8 @@ class Epochs:
     Args:
         data: A dataset, another iterable of batches, or a function from the epoch to either.
         in_turn: Read a dataset that runs Python without threads.
+        convert: Makes a batch that Python has made into what the step is to get.
+        first: The number of the data's first epoch. Other data has had those before it.
 
     Attributes:
         current: The data of the epoch that was opened last.
@@ -38,13 +40,23 @@ class Epochs:
         seeds_globals: Each epoch begins by seeding the generators of Python, NumPy and PyTorch.
     """
 
-    def __init__(self, data: Any, seed: int, in_turn: bool = False) -> None:
+    def __init__(
+        self,
+        data: Any,
+        seed: int,
+        in_turn: bool = False,
+        convert: Callable = batches.as_tensors,
+        first: int = 0,
+    ) -> None:
+        self._convert, self.first = convert, first
         self._seed, self._in_turn, self.is_mended = seed, in_turn, False
         self.pipeline = self._pipeline_of(data)
         self.data = self.current = data = self.pipeline.dataset if self.pipeline else data
         self.is_function = batches.is_function(data)
         self.reach = Reach(data)
-        self.shuffles = carried.Shuffles(self.reach.datasets, self.pipeline, self.is_function)
+        self.shuffles = carried.Shuffles(
+            self.reach.datasets, self.pipeline, self.is_function or first > 0
+        )
         self.start: list = []
         self.drawing: list = []
         self.has_workers = bool(getattr(data, "num_workers", 0))
@@ -76,10 +88,10 @@ class Epochs:
         data = self.current
         if self.pipeline:
             return self.pipeline.has_generator
-        torch = sys.modules.get("torch.utils.data")
-        if torch and isinstance(data, torch.DataLoader):
-            return data.persistent_workers or isinstance(data.dataset, torch.IterableDataset)
-        return not isinstance(data, list | tuple | range | np.ndarray | tf.Tensor | Arrays)
+        if is_a(data, "torch.utils.data.DataLoader"):
+            return data.persistent_workers or is_a(data.dataset, "torch.utils.data.IterableDataset")
+        is_listed = isinstance(data, list | tuple | range | np.ndarray | Arrays)
+        return not (is_listed or is_a(data, "tensorflow.Tensor"))
 
     def drew_from(self, generators: Sequence) -> list[Any]:
         """Those of the generators that the latest epoch's first batch drew from."""
@@ -115,9 +127,10 @@ class Epochs:
             start = known if start is None else start
             self._next = 0 if was_reset or start is None else epoch
             carried.set_states(self.generators, self._known[0][0])
-        if (has_marks or marks) and not isinstance(self.data, keras.utils.PyDataset):
+        if (has_marks or marks) and not is_a(self.data, "keras.utils.PyDataset"):
             self._next = epoch
-        self._catch_up(epoch, start is not None and not was_reset, progress)
+        if not epoch == self.first > 0:
+            self._catch_up(epoch, start is not None and not was_reset, progress)
         reader = self._begin(epoch, start)
         if marks and not has_marks and isinstance(reader, LoaderReader):
             reader.jump(marks[-1])
@@ -194,9 +207,12 @@ class Epochs:
         self.pipeline = self._pipeline_of(data, epoch)
         self.current = self.pipeline.dataset if self.pipeline else data
 
-    def _pipeline_of(self, data: Any, *number: int) -> Pipeline | None:
-        if not isinstance(data, tf.data.Dataset):
+    def _pipeline_of(self, data: Any, *number: int) -> "Pipeline | None":
+        if not is_a(data, "tensorflow.data.Dataset"):
             return None
+        from trainers.sources import repairs
+        from trainers.sources.pipeline import Pipeline
+
         pipeline = Pipeline(data)
         in_turn = self._in_turn and pipeline.runs_python
         mended = repairs.rebuilt(pipeline, derive_seed(self._seed, *number), in_turn=in_turn)
@@ -206,16 +222,19 @@ class Epochs:
     def _make_reader(self, epoch: int, seed: int) -> Reader:
         data, pipeline = self.current, self.pipeline
         if pipeline:
+            from trainers.sources import repairs
+            from trainers.sources.dataset_reader import DatasetReader
+
             self._locks = repairs.claim_cache_files(pipeline)
             is_repeat = epoch and self.own_noise and self.repeats_noise
             if (is_repeat or pipeline.has_unseeded_noise) and self.can_renew_noise:
                 data = repairs.with_own_noise(data, self._seed, epoch * self.own_noise)
             return DatasetReader(repairs.without_autotuning(data, pipeline), pipeline)
         if isinstance(data, Arrays):
-            return Reader(Batching(data, self._seed).batches(epoch))
-        if isinstance(data, keras.utils.PyDataset):
-            return PyDatasetReader(data, self._in_reach, seed)
-        return LoaderReader(data, self._in_reach)
+            return Reader(Batching(data, self._seed).batches(epoch), self._convert)
+        if is_a(data, "keras.utils.PyDataset"):
+            return PyDatasetReader(data, self._in_reach, self._convert, seed)
+        return LoaderReader(data, self._in_reach, self._convert)
 
     @property
     def repeats_noise(self) -> bool:

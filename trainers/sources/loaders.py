@@ -14,11 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
-import keras
-
 from trainers.seeding import derive_seed, global_generators, seed_generators
 from trainers.sources import carried
-from trainers.sources.batches import END, as_tensors, fingerprint, length
+from trainers.sources.batches import END, fingerprint, length
 from trainers.sources.readers import Mark, Reader
 
 _CHEAP_SECONDS = 0.002
@@ -34,10 +32,10 @@ class LoaderReader(Reader):
     A mark is the state from just before a batch was read, with that of the generators in reach.
     """
 
-    def __init__(self, loader: Any, generators: Sequence) -> None:
+    def __init__(self, loader: Any, generators: Sequence, convert: Callable) -> None:
         self._loader, self._generators = loader, [*generators, *global_generators()]
         self._at_opening = carried.get_states(self._generators)
-        super().__init__(loader)
+        super().__init__(loader, convert)
         self._on_iterator = all(hasattr(self.iterator, name) for name in ("get_state", "set_state"))
         self.has_position = self._on_iterator or has_state_dict(loader)
         self._is_cheap = True
@@ -53,7 +51,7 @@ class LoaderReader(Reader):
             self._is_cheap = time.monotonic() - started < _CHEAP_SECONDS
             self._budget.spend(started)
         batch = next(self.iterator, END)
-        self._ahead, self.is_ahead = (END if batch is END else as_tensors(batch), mark), True
+        self._ahead, self.is_ahead = (END if batch is END else self._convert(batch), mark), True
 
     def step(self, may_mark: bool = False) -> None:
         self.look_ahead(may_mark)
@@ -98,11 +96,11 @@ class LoaderReader(Reader):
 class PyDatasetReader(LoaderReader):
     """Reads a `keras.utils.PyDataset` by index, with its workers, and tells it of the epoch."""
 
-    def __init__(self, dataset: keras.utils.PyDataset, generators: Sequence, seed: int) -> None:
+    def __init__(self, dataset: Any, generators: Sequence, convert: Callable, seed: int) -> None:
         self._dataset, self._seed, self._is_over = dataset, seed, False
         dataset.on_epoch_begin()
         self._threads: Executor | None = None
-        super().__init__(self._batches_from(0), generators)
+        super().__init__(self._batches_from(0), generators, convert)
         self.has_position = True
         self.has_threads = dataset.workers > 1 and not dataset.use_multiprocessing
 
@@ -159,7 +157,7 @@ def _map_ahead(pool: Executor, read: Callable, indices: Iterator, ahead: int) ->
 _worker: dict[str, Any] = {}
 
 
-def _start_worker(dataset: keras.utils.PyDataset, seed: int) -> None:
+def _start_worker(dataset: Any, seed: int) -> None:
     _worker.update(dataset=dataset, seed=seed)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the run saves before its workers end.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the program's handler, which a fork keeps.

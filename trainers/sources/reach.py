@@ -3,16 +3,13 @@
 import functools
 from typing import Any
 
-import keras
-import tensorflow as tf
-
-from trainers.sources import tf_internals
+from trainers.frameworks import is_a
 from trainers.sources.base import Source
 from trainers.watch.code import is_users_code
 from trainers.watch.generators import global_generators, is_generator
 from trainers.watch.places import Place, find
 
-_SEEDED = (tf.random.Generator, keras.random.SeedGenerator, keras.Layer)
+_SEEDED = ("tensorflow.random.Generator", "keras.random.SeedGenerator", "keras.Layer")
 
 
 class Reach:
@@ -29,7 +26,7 @@ class Reach:
         self.places = find(*roots, deep=True, parts=_parts)
         values = {id(place.get()): place.get() for place in self.places}.values()
         self.generators = [*{id(x): x for value in values for x in _generators(value)}.values()]
-        self.datasets = [value for value in values if isinstance(value, tf.data.Dataset)]
+        self.datasets = [value for value in values if is_a(value, "tensorflow.data.Dataset")]
 
     @property
     def authored_places(self) -> list[Place]:
@@ -43,19 +40,23 @@ class Reach:
 
 
 def _parts(value: Any) -> list | None:
-    if isinstance(value, tf.data.Dataset):
+    if is_a(value, "tensorflow.data.Dataset"):
+        from trainers.sources import tf_internals
+
         return [*tf_internals.inputs(value), *tf_internals.stage_functions(value)]
-    if isinstance(value, tf.types.experimental.PolymorphicFunction):
+    if is_a(value, "tensorflow.types.experimental.PolymorphicFunction"):
         return [value.python_function]
-    return [] if isinstance(value, (*_SEEDED, tf.Tensor, Source)) or is_generator(value) else None
+    is_leaf = is_a(value, *_SEEDED, "tensorflow.Tensor", "torch.Tensor", "jax.Array")
+    is_run = type(value).__module__.startswith("trainers.own")
+    return [] if is_leaf or is_run or isinstance(value, Source) or is_generator(value) else None
 
 
 def _generators(value: Any) -> list:
-    if isinstance(value, tf.random.Generator):
+    if is_a(value, "tensorflow.random.Generator"):
         return [value.state]
-    if isinstance(value, keras.random.SeedGenerator):
+    if is_a(value, "keras.random.SeedGenerator"):
         return [value.state.value]
-    if isinstance(value, keras.Layer):
+    if is_a(value, "keras.Layer"):
         weights = {id(weight) for weight in value.weights}
         return [v.value for v in value.variables if id(v) not in weights and "seed" in v.name]
     return [value] if is_generator(value) else []

@@ -14,7 +14,7 @@ from trainers.sources.base import Cursor, Listener, Position, Source
 from trainers.sources.batches import ALL, END, fingerprint
 from trainers.sources.epochs import Epochs
 from trainers.sources.loaders import LoaderReader, PyDatasetReader
-from trainers.sources.readers import DatasetReader, Reader
+from trainers.sources.readers import Reader
 
 _SKIP_AT_ONCE = 512
 
@@ -28,12 +28,14 @@ class StreamSource(Source):
 
     kind = "batches"
 
-    def __init__(self, data: Any, seed: int, listener: Listener) -> None:
+    def __init__(self, data: Any, seed: int, listener: Listener, **options: Any) -> None:
+        """The options are those of `Epochs`."""
         super().__init__(listener)
         if not batches.is_function(data):
             batches.check_batches(data, "data")
-        self._data, self._seed = data, seed
-        self.epochs = Epochs(data, seed)
+        self._data, self._new_epochs = data, functools.partial(Epochs, data, seed, **options)
+        self.epochs = self._new_epochs()
+        self.epoch = self.epochs.first - 1
         self._reader = Reader(())
         self._example: Any = None
         self._first = ""  # The fingerprint of this epoch's first batch.
@@ -44,7 +46,7 @@ class StreamSource(Source):
         self._take_back: Callable[[], None] | None = None
         self._expected_length: float | None = None
         self._was_interrupted = False  # An exception has gone through the reader's iterator.
-        self._is_disturbed = False
+        self._is_disturbed = self._is_cut = False
         self._told: set[str] = set()
 
     @property
@@ -55,6 +57,10 @@ class StreamSource(Source):
         if epochs.pipeline and not epochs.pipeline.runs_python:
             return False
         return bool(epochs.drew_from(global_generators())) or epochs.reach.uses_global_generators
+
+    @property
+    def may_draw(self) -> bool:
+        return self.epochs.runs_python
 
     @property
     def shared(self) -> list[Any]:
@@ -78,7 +84,7 @@ class StreamSource(Source):
 
     def take_turns(self) -> None:
         if self.epochs.runs_python and self.epochs.reach.uses_global_generators:
-            self.epochs = Epochs(self._data, self._seed, in_turn=True)
+            self.epochs = self._new_epochs(in_turn=True)
 
     def disturb(self) -> None:
         self._is_disturbed = True
@@ -153,12 +159,16 @@ class StreamSource(Source):
         return False
 
     def cursor(self, count: int) -> Cursor | None:
-        return self._reader.cursor() if isinstance(self._reader, DatasetReader) else None
+        return self._reader.cursor()
 
     def advance(self, count: int, value: Any, more: bool) -> None:
-        assert isinstance(self._reader, DatasetReader)
         self._reader.advance(count, value, more)
         self._follow_reader()
+
+    def end_epoch(self) -> None:
+        if not (self.between_epochs or self._cannot_restart()):  # An iterator goes on where it is.
+            self._close()
+            self.between_epochs, self._sought, self._is_cut = True, None, True
 
     def pause(self) -> None:
         if self.runs_python:  # Its threads cannot be held, so they are ended.
@@ -177,11 +187,14 @@ class StreamSource(Source):
     def _open(self, epoch: int, notes: dict[str, Any] | None = None) -> None:
         """Puts the reader at the first batch of an epoch, of which there may be saved notes."""
         epochs, notes = self.epochs, notes or {}
-        if self._cannot_restart() and epoch <= 0:
-            if self._was_interrupted or self._reader.index > (self.taken if self.epoch == 0 else 0):
+        if self._cannot_restart() and epoch <= epochs.first:
+            if self._was_interrupted or self._reader.index > (
+                self.taken if self.epoch == epoch else 0
+            ):
                 raise TrainingError(diagnosis.CANNOT_GO_BACK)
             return
         self._close()
+        self._is_cut = False
         epochs.own_noise = notes.get("own_noise", True)
         show = functools.partial(self._listener.show_skip, "epochs", total=epoch)
         has_marks = bool(notes.get("marks"))
@@ -236,6 +249,12 @@ class StreamSource(Source):
         if self.epoch < 0:
             return {}
         epochs, reader = self.epochs, self._reader
+        if self._is_cut:
+            return {
+                "shuffles": epochs.shuffles.state_dict(),
+                "start": epochs.start,
+                "now": epochs.states(),
+            }
         return {
             "origin": self._origin,
             "first": self._first,

@@ -28,7 +28,7 @@ from trainers.watch.code import (
 )
 from trainers.watch.generators import is_generator
 from trainers.watch.places import find
-from trainers.watch.values import ABSENT, ATOMS, CONTAINERS, attributes
+from trainers.watch.values import ABSENT, ATOMS, CONTAINERS, attributes, has_index
 
 _DEPTH, _ENTRIES, _ITEMS = 24, 50_000, 32
 _CALLED = {"__call__", "call", "forward", "__getitem__", "__iter__", "__len__", "__next__"}
@@ -37,8 +37,11 @@ _NO_SETTINGS = {
     *("workers", "num_workers", "max_queue_size", "use_multiprocessing", "persistent_workers"),
     *("pin_memory", "prefetch_factor", "timeout"),
 }
-# How the names of the methods start that Keras calls on a subclass.
-_HOOKS = ("on_", "train_step", "test_step", "compute_loss", "compute_metrics", "update_", "result")
+# How the names of the methods start that Keras or Flax calls on a subclass.
+_HOOKS = (
+    *("on_", "train_step", "test_step", "compute_loss", "compute_metrics", "update_", "result"),
+    "setup",
+)
 _OF_THE_RUN = ("summaries", "checkpointing", "trainers.trainer", "trainers.run", "trainers.own")
 
 ALWAYS = "#!"
@@ -145,6 +148,8 @@ class Describer:
             return special
         if digests.is_array(value):
             return digests.of_array(value, files=_is_data(key))
+        if has_index(value):
+            value = value.__reduce__()[1][0]
         if isinstance(value, (*CONTAINERS, Mapping)):
             return self._container(key, label, value)
         if value is ABSENT or is_generator(value) or _reports(value):

@@ -4,6 +4,7 @@ A restarted program makes the first kind again, so a checkpoint only names them.
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 import io
@@ -19,6 +20,7 @@ import numpy as np
 
 from checkpointing import CheckpointError
 from checkpointing.internal import Inventory
+from trainers.frameworks import is_a
 from trainers.watch.code import REPORTERS, package_of
 from trainers.watch.generators import global_generators, is_generator
 from trainers.watch.places import Place
@@ -46,6 +48,15 @@ class NewObject:
     module: str
     name: str
     state: Any
+
+
+@dataclasses.dataclass
+class CopiedObject:
+    """Stands for a copy of the PyTorch module under a label, with weights of its own."""
+
+    label: str
+    state: Any
+    training: bool
 
 
 class Originals:
@@ -82,7 +93,8 @@ class Originals:
         values = {label: place.get() for label, place in self.places.items()}
         for label, helper in self.helpers.items():
             values |= self._attributes(label, helper)
-        return {label: value for label, value in values.items() if id(value) not in self._known}
+        moved = {x for x in self.places if values.get(x) is not self.by_label.get(x)}
+        return {k: v for k, v in values.items() if id(v) not in self._known or k in moved}
 
     def _attributes(self, label: str, helper: Any) -> dict[str, Any]:
         shared = {  # Such as a list that is defined in the class's body.
@@ -129,13 +141,16 @@ class Originals:
         if isinstance(value, CONTAINERS):
             return _mapped(self.flatten, value)
         cls = type(value)
-        if id(value) in self._labels or _belongs_to_process(value):
+        if id(value) in self._labels or belongs_to_process(value):
             return OriginalObject(self._labels.get(id(value)))
         if isinstance(value, np.random.Generator):
             bits = value.bit_generator
             return NewObject("numpy.random", type(bits).__name__, bits.state)
         if _is_data_holder(value) and _class_named(cls.__module__, cls.__qualname__) is cls:
             return NewObject(cls.__module__, cls.__qualname__, self.flatten(attributes(value)))
+        for label, model in self.by_label.items() if is_a(value, "torch.nn.Module") else ():
+            if type(model) is cls and repr(model) == repr(value):
+                return CopiedObject(label, dict(value.state_dict()), value.training)
         return value
 
     def inflate(self, saved: Any, into: Any = None) -> Any:
@@ -145,6 +160,10 @@ class Originals:
                 return None if label is None else self.by_label.get(label)
             case NewObject(module, name, state):
                 return _make(module, name, self.inflate(state))
+            case CopiedObject(label, state, training):
+                module = copy.deepcopy(self.by_label[label])
+                module.load_state_dict(state)
+                return module.train(training)
         value = _mapped(self.inflate, saved) if isinstance(saved, CONTAINERS) else saved
         if not isinstance(into, dict | list | set | collections.deque):
             return value
@@ -192,7 +211,7 @@ def _is_service(value: Any) -> bool:
     return any(isinstance(part, _OF_THE_PROCESS) for part in parts)
 
 
-def _belongs_to_process(value: Any) -> bool:
+def belongs_to_process(value: Any) -> bool:
     """Whether it is an open file or a progress bar, which each attempt makes for itself."""
     return isinstance(value, io.IOBase) or package_of(type(value).__module__) in REPORTERS
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
 import types
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from trainers.frameworks import is_a
 from trainers.watch.code import LIBRARIES, is_users, package_of
 
 ABSENT: Any = object()
@@ -45,6 +47,16 @@ def is_helper(cls: type) -> bool:
     """Whether a class is wholly the user's. A library looks after a subclass such as a layer."""
     is_derived = any(package_of(base.__module__) in LIBRARIES for base in cls.__mro__)
     return cls is types.SimpleNamespace or (is_users(cls.__module__) and not is_derived)
+
+
+def has_index(value: Any) -> bool:
+    """Whether it is an iterator over a list or a tuple, whose position can be set."""
+    return type(value) in (type(iter([])), type(iter(())))
+
+
+def index_of(iterator: Any) -> int:
+    _, _, *index = iterator.__reduce__()
+    return index[0] if index else sys.maxsize
 
 
 def contents(value: Any, *, quick: bool = False, closed: Collection[int] = ()) -> list[Any]:
@@ -93,10 +105,11 @@ def fingerprint(value: Any, *, quick: bool = False, by_identity: Collection[int]
     if value is ABSENT or isinstance(value, ATOMS):
         return _outline(value, quick)
     parts = contents(value, quick=quick, closed=by_identity)
-    return [(id(x),) if id(x) in by_identity else _outline(x, quick) for x in parts]
+    is_long = len(parts) > _QUICK_VALUES
+    return [(id(x),) if id(x) in by_identity else _outline(x, quick, is_long) for x in parts]
 
 
-def _outline(value: Any, quick: bool) -> Any:
+def _outline(value: Any, quick: bool, is_among_many: bool = False) -> Any:
     """The fingerprint of a value without its `contents`."""
     if isinstance(value, ATOMS):
         value = value.item() if isinstance(value, np.generic) else value
@@ -107,6 +120,19 @@ def _outline(value: Any, quick: bool) -> Any:
         return value.shape, value.dtype, xxhash.xxh3_64_intdigest(data)
     if isinstance(value, CONTAINERS):
         return value.__class__, len(value)
+    if is_a(value, "torch.Tensor") and not value.requires_grad:  # It can be changed in place.
+        # Its version misses a change through `.data`, but hashing each of many would be slow.
+        is_read = (
+            not (quick or is_among_many)
+            and value.is_cpu
+            and not value.is_sparse
+            and value.element_size() > 2
+        )
+        return (
+            id(value),
+            _outline(value.numpy(force=True), quick) if is_read else value._version,
+            value,
+        )
     # Holding the object keeps its id from being reused. Equal ids spare it a call of `==`.
     return value.__class__ if is_helper(value.__class__) else (id(value), value)
 

@@ -1,6 +1,7 @@
 """Tells which values have changed, and saves and restores them."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from checkpointing import CheckpointError
 from checkpointing.internal import is_plain, pack, unpack
 from summaries.internal import MASK, mask_secrets
+from trainers.watch.digests import is_array
 from trainers.watch.objects import Originals
 from trainers.watch.places import Place
 from trainers.watch.values import ABSENT, ATOMS, contents, differences, fingerprint, set_attribute
@@ -30,6 +32,7 @@ class Watch:
 
     Attributes:
         changed: The labels of the values that are state.
+        originals: The objects that were there at the start.
     """
 
     def __init__(
@@ -49,7 +52,7 @@ class Watch:
 
     def take_stock(self) -> None:
         """Takes the objects that are there by now for those that every attempt makes."""
-        self._originals = Originals(*self._given)
+        self.originals = Originals(*self._given)
         self.rebase()
 
     def rebase(self) -> None:
@@ -57,10 +60,10 @@ class Watch:
         values = {k: v for k, v in self.values().items() if k not in self.changed}
         self._before = self._fingerprints()
         self._had |= {label for label, value in values.items() if value is not ABSENT}
-        self._first |= {k: self._copy(k, v) for k, v in values.items() if _is_small(v)}
+        self._first |= {k: self._copy(k, v) for k, v in values.items() if is_small(v)}
 
     def values(self) -> dict[str, Any]:
-        return self._originals.values()
+        return self.originals.values()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -98,7 +101,7 @@ class Watch:
         copies = {k: self._copy(k, v) for k, v in changed.items() if not _is_secret(k, v)}
         return {
             "values": {label: copy for label, copy in copies.items() if copy},
-            "parts": self._originals.save_parts(known, variables),
+            "parts": self.originals.save_parts(known, variables),
             "lost": [label for label, copy in copies.items() if not copy],
         }
 
@@ -110,11 +113,11 @@ class Watch:
         }
         for label, copy in (changed_later | saved).items():
             self._put_back(label, copy)
-        self._originals.load_parts(state.get("parts", {}))
+        self.originals.load_parts(state.get("parts", {}))
         self.changed.update(saved)
 
     def _fingerprints(self, *, quick: bool = False) -> dict[str, Any]:
-        helpers = self._originals.helper_ids
+        helpers = self.originals.helper_ids
         values = (item for item in self.values().items() if item[0] not in self.changed)
         return {label: fingerprint(v, quick=quick, by_identity=helpers) for label, v in values}
 
@@ -123,7 +126,7 @@ class Watch:
         self.changed.update(label for label in labels if not _is_under(label, skip))
 
     def _copy(self, label: str, value: Any) -> dict[str, Any] | None:
-        originals = self._originals
+        originals = self.originals
         in_place = value is originals.by_label.get(label, ABSENT)
         if isinstance(value, ATOMS) and not isinstance(value, np.generic):
             return {"atom": value}
@@ -135,7 +138,7 @@ class Watch:
         return None
 
     def _put_back(self, label: str, copy: Mapping[str, Any]) -> None:
-        originals, live = self._originals, self.values().get(label, ABSENT)
+        originals, live = self.originals, self.values().get(label, ABSENT)
         original = originals.by_label.get(label) if copy.get("in_place") else None
         if "plain" in copy:
             like = live if original is None else original
@@ -156,12 +159,17 @@ def _is_under(label: str, roots: Collection[str]) -> bool:
     return any(label == root or label.startswith((f"{root}.", f"{root}[")) for root in roots)
 
 
-def _is_small(value: Any) -> bool:
+def is_small(value: Any) -> bool:
     """Whether it is worth keeping a copy of, in case the run goes back to before its change."""
     parts = contents(value, quick=True)
     lengths = (len(x) if isinstance(x, list | dict) else 0 for x in parts)
-    size = sum(x.nbytes for x in parts if isinstance(x, np.ndarray)) + 1024 * sum(lengths)
+    size = sum(map(_size, filter(is_array, parts))) + 1024 * sum(lengths)
     return value is not ABSENT and size < _SMALL_BYTES and (len(parts) > 1 or is_plain(value))
+
+
+def _size(array: Any) -> int:
+    """In bytes. A tensor of TensorFlow has no `nbytes`, and may have no known shape."""
+    return getattr(array, "nbytes", None) or 4 * math.prod(size or 0 for size in array.shape or ())
 
 
 def _is_secret(label: str, value: Any) -> bool:

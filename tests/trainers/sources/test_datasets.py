@@ -22,7 +22,7 @@ from tests.trainers.sources import jobs
 from tests.trainers.sources.reading import Run
 from trainers import TrainingError, set_seed
 from trainers.run.record import _upgrade_position
-from trainers.sources import pipeline, readers, repairs, tf_internals
+from trainers.sources import dataset_reader, pipeline, readers, repairs, tf_internals
 from trainers.sources.batches import fingerprint
 
 Dataset = tf.data.Dataset
@@ -340,7 +340,7 @@ def test_an_endless_dataset_is_not_read_again(mark_always, monkeypatch):
     run.read(41)
     record = run.save()
     coming = run.read(3)
-    monkeypatch.setattr(readers.DatasetReader, "_skip", None)
+    monkeypatch.setattr(dataset_reader.DatasetReader, "_skip", None)
 
     assert Run(lambda: shuffled().repeat(), record).read(3) == coming
 

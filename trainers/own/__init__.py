@@ -1,0 +1,1 @@
+"""`Run`: a loop that the user owns, in any framework."""

@@ -1,0 +1,377 @@
+"""Drives one outer loop of the user's: it hands out epochs and batches, and acts between them."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from summaries import SummaryWriter
+from trainers.errors import TrainingError
+from trainers.frameworks import is_a
+from trainers.own import results
+from trainers.own.keeper import Keeper
+from trainers.own.passes import Passes
+from trainers.own.script import Script, can_skip_rounds
+from trainers.own.side import Side
+from trainers.own.state import State
+from trainers.run.console import format_results
+from trainers.run.progress import Phase
+from trainers.run.run import Run
+from trainers.run.schedule import LOOP_SECONDS
+from trainers.run.signals import Abandoned
+from trainers.seeding import derive_seed, global_generators, seed_generators
+from trainers.watch import frames
+from trainers.watch.generators import global_generators as used_generators
+
+
+class Driver:
+    """The loop's code runs while these generators are suspended. They save only where it is.
+
+    Args:
+        writers: Those that the loop may log to by itself. Only they are told of each step.
+
+    Attributes:
+        step: The step under way or, between steps, the last that was finished.
+        in_pass: The loop is taking batches.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        passes: Passes,
+        state: State,
+        sides: Sequence[Side],
+        frame: FrameType,
+        writers: Collection[SummaryWriter],
+    ) -> None:
+        self._run, self._state, self._sides, self.frame = run, state, sides, frame
+        self._passes = passes
+        self._writers = writers
+        self._keeper = Keeper(run, passes, state, sides, Script(frame))
+        self._generators = global_generators()
+        self._sides_that_seed = [side for side in sides if side.has_generators]
+        self._rows: list[results.Row] = []
+        self._row: results.Row = {}
+        self._evaluation: dict[str, float] = {}
+        self._muting, self._audit = contextlib.ExitStack(), contextlib.ExitStack()
+        self.step = self._first_step = self._passes_in_epoch = 0
+        self.in_pass = self._in_step = self._in_epoch = self._is_cut = self._may_save = False
+        self._is_unsaved = self._has_ranked = False
+        self._flushed_at = self._flush_at = 0.0
+        self._stopping = self._has_stepped = self._draws = False
+        self._token: object = None  # Stands for the pass under way.
+
+    @contextlib.contextmanager
+    def running(self, *, follows: bool) -> Iterator[None]:
+        """Surrounds the outer loop."""
+        run, keeper = self._run, self._keeper
+        keeper.start(follows=follows)
+        self._first_step = run.progress.step
+        self._show_step(run.progress.step - (self._passes.taken if keeper.pending else 0))
+        self._draws = bool(used_generators(used_in=keeper.carried.places))
+        for side in self._sides:
+            side.follow(keeper.carried.datasets)
+        if run.is_over and not run.is_past:
+            run.console.say(f"The run has ended at step {self.step}, so there is nothing to do.")
+        elif not run.is_over:
+            run.write_config()
+        finished = False
+        with run.checking_repeats(keeper.program, {}), self._muting, self._audit:
+            if keeper.pending:
+                self._muting.enter_context(run.muted())
+            try:
+                yield
+                finished = True
+            finally:
+                keeper.leave(finished=finished)
+        self._reseed("end", self.step)
+        if self.step > self._first_step and run.options.keep.metric and not self._has_ranked:
+            run.console.say(
+                f"run.log_eval was given no {run.options.keep.metric!r} to rank checkpoints by."
+            )
+
+    # Epochs.
+
+    def begin_epoch(self) -> int:
+        self._passes.begin_epoch()
+        self._in_epoch, self._passes_in_epoch = True, 0
+        self._reseed("epoch", self._passes.epoch)
+        return self._passes.epoch
+
+    def end_epoch(self, *, ends_run: bool = False) -> None:
+        """To be called when the loop asks for the next epoch, or has left by `break`."""
+        run, passes, keeper = self._run, self._passes, self._keeper
+        self.settle(force=True)
+        if keeper.pending:
+            raise TrainingError(
+                f"The run was saved in the middle of epoch {passes.epoch + 1}, but the loop has "
+                "not come to run.batches again in that epoch.",
+                "Check for the end of training after the inner loop, not before it.",
+            )
+        if not self._passes_in_epoch and (self._row or self._evaluation or not ends_run):
+            self._show_step(self.step + 1)  # An epoch without batches is one step.
+            self._finish_step()
+        if self._stopping:
+            self._halt()
+        if run.options.cadence.log_every is None:
+            self._write_summary()
+        passes.between_epochs, self._in_epoch = True, False
+        if ends_run:
+            run.progress.stopped_by = "break"
+        self._is_unsaved = True
+        self._act(is_due=run.options.cadence.save_every is None or passes.needs_opening)
+        keeper.opening = (
+            self.step if run.checkpoints.saved_step == self.step and not self._is_unsaved else None
+        )
+        keeper.is_first_epoch = False
+
+    # Batches.
+
+    def batches(self, data: Any, *, is_outer: bool) -> Iterator:
+        """Yields one pass, or its part up to the run's target."""
+        run, passes = self._run, self._passes
+        source = self._open_pass(data, is_outer)
+        token = self._token = object()
+        last_step = run.stages.target.steps
+        while not (source.between_epochs and self._has_stepped) and source.length != 0:
+            try:
+                batch = passes.peek()
+            except Abandoned:  # The signal has ended the data's workers.
+                self._act(is_due=False, has_proof=False)
+                raise
+            self._begin_step()
+            try:
+                yield batch
+            except GeneratorExit:
+                self._is_cut = self._token is token
+                self._audit.__exit__(GeneratorExit, None, None)
+                raise
+            if self._token is not token:
+                return
+            self._finish_step()
+            if self._stopping:
+                self._halt()
+            if not source.between_epochs:  # Else the save comes when the epoch has ended.
+                if self.step == last_step:
+                    return self._act(is_due=True)
+                if self._needs_a_look():
+                    self._act(is_due=False)
+        self._close_pass()
+
+    def _open_pass(self, data: Any, is_outer: bool) -> Any:
+        run, passes, keeper = self._run, self._passes, self._keeper
+        callers = list(frames.callers(sys._getframe()))
+        inside = callers[: callers.index(self.frame)] if self.frame in callers else []
+        label = keeper.carried.label_of(data)
+        self.in_pass, self._passes_in_epoch = True, self._passes_in_epoch + 1
+        is_plain = self.frame in callers and can_skip_rounds(callers[0])
+        self._may_save = self._passes_in_epoch == 1 and is_plain
+        if keeper.pending:
+            self._evaluation.clear()
+        self._write_evaluation()
+        source = passes.open(data, label, takes_turns=self._draws)
+        self._state.sources = [*passes.kept]
+        is_static = passes.is_planned or (
+            is_a(data, "tensorflow.data.Dataset") and not source.places
+        )
+        if self._passes_in_epoch == 1:
+            passes.needs_opening = not (isinstance(data, range) or (label and is_static))
+        keeper.carried.enter_pass(inside if self._may_save else [], data)
+        self._has_stepped = bool(keeper.pending)
+        if source.is_behind:  # Reading up to there may repeat changes to the loop's values.
+            saved = None if keeper.pending else keeper.carried.state_dict()
+            with run.signals.abandoning():
+                source.catch_up()
+            if not source.runs_python:
+                source.pause()
+            if saved:
+                keeper.carried.load_state_dict(saved)
+        if keeper.pending:
+            keeper.finish_resume()
+            self._muting.close()
+            self._row = {}
+            self._show_step(run.progress.step)
+            if not is_outer:
+                frames.advance_enumerates(passes.taken, callers[0])
+        return source
+
+    def _close_pass(self) -> None:
+        self._token, self.in_pass = None, False
+        self._keeper.carried.leave_pass()
+        self._passes.close()
+        self._flush()
+        self._reseed("after", self.step)
+
+    def settle(self, *, force: bool = False) -> None:
+        """Finishes the step and the pass that the loop has left by `break`."""
+        if self._is_cut or (force and self.in_pass):
+            self._is_cut = False
+            if self._in_step:
+                self._finish_step()
+            self._close_pass()
+
+    # Steps.
+
+    def _begin_step(self) -> None:
+        self._in_step = self._has_stepped = True
+        self._show_step(self.step + 1)
+        if self._passes.draws:
+            self._reseed("update", self.step)
+        elif self._sides_that_seed:  # A checkpoint has the global generators, which saves time.
+            self._reseed("update", self.step, host=False)
+        if self.step == self._first_step + 1:
+            for side in self._sides:
+                self._audit.enter_context(side.first_step(self._state))
+
+    def _finish_step(self) -> None:
+        run, was_first = self._run, self.step == self._first_step + 1
+        self._in_step, self._is_unsaved = False, True
+        self._rows.append(self._row)
+        self._row = {}
+        if was_first:
+            self._audit.close()
+            if run.checkpoints.folder and self._may_save and self.in_pass:
+                self._keeper.carried.state_dict()  # What cannot be saved is refused now.
+        if self.step - 1 == run.checkpoints.saved_step and run.checkpoints.folder:
+            telltale = self._keeper.telltale()
+            self._flush()
+            run.journal.add("state", self.step, {key: [x] for key, x in telltale.items()})
+        if self.in_pass:
+            self._passes.move_on()
+        every = run.options.cadence.log_every
+        if every and self.step % every == 0:
+            self._write_summary()
+        if self._evaluation or self.step == run.stages.target.steps:
+            self._flush()
+            self._write_evaluation()
+
+    def _needs_a_look(self) -> bool:
+        run, every = self._run, self._run.options.cadence.save_every
+        is_due = bool(every and self.step % every == 0) or (
+            run.progress.step == self.step and run.progress.eval is not None
+        )
+        return is_due or bool(run.signals.received) or time.monotonic() >= self._flush_at
+
+    def _show_step(self, step: int) -> None:
+        self.step = step
+        for writer in self._writers:
+            writer.global_step = step
+
+    def _reseed(self, purpose: str, number: int, *, host: bool = True) -> None:
+        seed = derive_seed(self._passes.seed, "loop", purpose, number)
+        if host and not self._passes.runs_python:
+            seed_generators(seed, self._generators)
+        for side in self._sides_that_seed:
+            side.reseed(purpose, number, seed)
+
+    # Results.
+
+    def log(self, values: Mapping[str, Any]) -> bool:
+        """Returns False if the values belong to no step."""
+        if self._is_cut:
+            self.settle()
+        if takes := self._in_step or (self._in_epoch and not self._passes_in_epoch):
+            for name, value in values.items():
+                self._row.setdefault(name, []).append(results.hold(name, value))
+        return takes
+
+    def log_eval(self, values: dict[str, float]) -> None:
+        self.settle()
+        self._evaluation |= values
+        if not self._in_step and self._passes_in_epoch:
+            self._write_evaluation()
+
+    def _write_evaluation(self) -> None:
+        run, values, self._evaluation = self._run, self._evaluation, {}
+        if values and not self._stopping:
+            run.add_evaluation((run.progress.eval or {}) | values)
+            run.eval_writer.scalars(values, step=self.step)
+            self._keeper.note_weights()
+            run.console.say(f"step {self.step}  eval: {format_results(values)}")
+            if not self._is_unsaved and run.checkpoints.saved_step == self.step:
+                run.checkpoints.add_metrics(values | self._ranking())
+
+    def _flush(self) -> None:
+        """Counts the finished steps. This is where the loop waits for its device."""
+        run, rows, self._rows, now = self._run, self._rows, [], time.monotonic()
+        if not rows:
+            return
+        for count, values in results.blocks(rows):
+            self._check(values)
+            run.add_steps(count, values, ())
+        if self._flushed_at:
+            run.clock.record_loop(len(rows), now - self._flushed_at)
+        run.clock.note_training()
+        self._flushed_at, run.progress.phase = now, Phase.REPORTED
+        target, passes = run.stages.target, self._passes
+        last = target.steps or (passes.length and target.last_step(self.step, passes))
+        run.console.show_steps(self.step, last or None, run.progress.summary())
+
+    def _write_summary(self) -> None:
+        self._flush()
+        if self._run.progress.totals:
+            self._run.write_summary(self._run.progress.summary())
+            self._run.progress.record_report(logged=True, stopped_by=None)
+
+    def _check(self, values: Mapping[str, list[float]]) -> None:
+        """Infinity alone is no error, since loss scaling may have skipped that update."""
+        run = self._run
+        for name, column in values.items():
+            if not math.isfinite(sum(column)):
+                if (index := next((i for i, x in enumerate(column) if x != x), None)) is not None:
+                    step = run.progress.step + index + 1
+                    error = run.non_finite(
+                        f"The loop logged nan for {name!r} at step {step}.", step, name
+                    )
+                    error.remedy += " If that value is meant, log it with run.writer.scalar."
+                    raise error
+                self._keeper.check()
+
+    # Saving and stopping.
+
+    def _ranking(self) -> dict[str, float]:
+        run, metric = self._run, self._run.options.keep.metric or ""
+        values = {f"eval/{k}": x for k, x in (run.progress.eval or {}).items()}
+        values |= run.progress.eval or {}
+        if not run.progress.totals or self._passes.between_epochs or run.is_over:
+            values |= {f"train/{k}": x for k, x in run.progress.summary().items()}
+        self._has_ranked |= metric in values
+        return {metric: values[metric]} if metric in values else {}
+
+    def _act(self, *, is_due: bool, has_proof: bool = True) -> None:
+        """Saves if that is due and possible here, and begins to stop if the run is asked to."""
+        run, passes, every = self._run, self._passes, self._run.options.cadence.save_every
+        self._flush()
+        interruption, ranking = run.interruption(), self._ranking()
+        self._flush_at = min(time.monotonic() + LOOP_SECONDS, run.clock.deadline)
+        can_save = passes.between_epochs or (self._may_save and passes.taken > 0)
+        since = run.checkpoints.saved_step or 0
+        is_due |= bool(ranking) or bool(every and self.step // every > since // every)
+        is_due |= run.is_over or interruption.ends_call or interruption.save_is_overdue
+        if is_due and can_save and self._is_unsaved:
+            run.progress.phase = Phase.CONCLUDED if run.is_over else Phase.REPORTED
+            if run.checkpoints.folder:
+                run.writer.global_step = run.eval_writer.global_step = self.step
+                self._keeper.save((run.progress.eval or {}) | ranking)
+            else:
+                self._keeper.check()
+            self._is_unsaved = False
+            run.clock.record_save()
+        if (interruption.signal or (interruption.time_is_up and can_save)) and not run.is_over:
+            run.say_why_it_stops(interruption.signal)
+            is_behind = bool(passes.current and passes.current.is_behind)
+            if not has_proof or is_behind or self._is_unsaved or not run.checkpoints.folder:
+                raise Abandoned
+            self._stopping = True  # One more step leaves the restart something to compare.
+            self._muting.enter_context(run.muted())
+
+    def _halt(self) -> None:
+        run = self._run
+        self._flush()
+        self._keeper.go_back()
+        self._show_step(run.checkpoints.saved_step or 0)
+        run.progress.step, run.progress.totals = self.step, {}
+        raise Abandoned

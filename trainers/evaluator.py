@@ -24,6 +24,7 @@ from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics, directions
 from trainers.seeding import keeping_generators
 from trainers.sources.observers import Passes
+from trainers.sources.shards import JoinedPass, differ
 from trainers.watch.description import Parts
 from trainers.watch.places import find
 
@@ -118,9 +119,11 @@ class Evaluator:
         if self._before:
             self._before()
 
-        with self._passes.reading(now.number) as source:
-            if source.between_epochs:
+        with self._passes.reading(now.number) as own:
+            if own.between_epochs:
                 raise ValueError(f"The Evaluator's data has no batches, {_NOTHING}.")
+            is_shard = placement.has_peers and differ(placement, own.peek())
+            source = JoinedPass(own, placement) if is_shard else own
             if loop.prepare(source, self._revision):
                 running.follow(loop.engine.function)
             running.reset()

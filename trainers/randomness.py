@@ -36,6 +36,14 @@ def _bounding_box(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
     return tf.image.stateless_sample_distorted_bounding_box(size, boxes, seed, covered, **options)
 
 
+def _shuffle(op: tf.Operation, seed: tf.Tensor) -> tf.Tensor:
+    rows = op.inputs[0]
+    if not tf_internals.is_compiling_with_xla() or rows.shape.rank == 0:
+        return tf.random.experimental.stateless_shuffle(rows, seed)
+    keys = tf.random.stateless_uniform(tf.shape(rows)[:1], seed, None, None, tf.int32)
+    return tf.gather(rows, tf.argsort(keys, stable=True))  # XLA has no stateless shuffle.
+
+
 def _samples_shape(op: tf.Operation) -> tf.Tensor:
     shape, parameter = op.inputs
     return tf.concat([shape, tf.shape(parameter, shape.dtype)], axis=0)
@@ -55,7 +63,7 @@ _TWINS: dict[str, Callable[[tf.Operation, tf.Tensor], Any]] = {
     "Multinomial": lambda op, seed: tf.random.stateless_categorical(
         *op.inputs, seed, op.outputs[0].dtype
     ),
-    "RandomShuffle": lambda op, seed: tf.random.experimental.stateless_shuffle(op.inputs[0], seed),
+    "RandomShuffle": _shuffle,
     "RandomGamma": lambda op, seed: tf.raw_ops.StatelessRandomGammaV2(
         shape=_samples_shape(op), seed=seed, alpha=op.inputs[1]
     ),

@@ -34,6 +34,7 @@ from trainers.running_metrics import RunningMetrics, directions
 from trainers.seeding import current_seed, keeping_generators
 from trainers.sources import open_source
 from trainers.sources.reach import Reach
+from trainers.sources.tf_internals import undistributed
 from trainers.stepper import Stepper, new_run
 from trainers.watch.description import Description
 
@@ -116,6 +117,7 @@ class Trainer:
         for name, values in {"evaluate": by_prefix(evaluate).values(), "hooks": hooks}.items():
             for value in values:
                 require_callable(name, value)
+        data = undistributed(data)
         script = Script(train_step, data, state, by_prefix(evaluate), hooks)
         family = "" if logdir is None else RunFolder(logdir).absolute
         if logdir is not None and naming.has_id(logdir):
@@ -127,7 +129,7 @@ class Trainer:
             options,
             mode,
             placement,
-            lambda listener: open_source(data, current_seed(), listener, placement.own_rows),
+            lambda listener: open_source(data, current_seed(), listener, placement),
         )
         self._program = program = TrainerProgram(script, run, placement, self._exempt)
         self._stepper = stepper = program.stepper

@@ -72,8 +72,9 @@ def _knobs(inventory: Inventory) -> dict[str, tf.Variable]:
 
 
 def read(inventory: Inventory) -> Values:
-    knobs = _knobs(inventory)
-    return attributes(inventory) | {k: as_array(v.read_value()).item() for k, v in knobs.items()}
+    knobs = {key: as_array(variable.read_value()) for key, variable in _knobs(inventory).items()}
+    # A variable that a failed trace has made is empty.
+    return attributes(inventory) | {key: x.item() for key, x in knobs.items() if x.size}
 
 
 def assign(inventory: Inventory, values: Values) -> None:

@@ -176,12 +176,12 @@ class Tracer:
     def _trace_once(self, state: Mapping[str, Any]) -> tuple[set[str], Ops]:
         """Returns the keys of the numbers and arrays in the state that tracing has changed."""
         before = self._read_saved(state)
-        graph, ops = self._engine.trace(self._source.batch_spec())
+        graph, ops = self._engine.trace(self._source)
         if self._audit.has_old_draws(ops) and not self._has_forgotten:
             self._has_forgotten = True  # Traced again, they can be seeded.
             self._audit.called |= ops.called
             self.invalidate()
-            graph, ops = self._engine.trace(self._source.batch_spec())
+            graph, ops = self._engine.trace(self._source)
         self._audit.read_graph(state, graph, ops)
         changed = set(differences(before, self._read_saved(state)))
         self._scratch |= changed

@@ -46,6 +46,7 @@ class Engine:
         self.is_compiled = mode != "eager"
         self.calls_python = not self.is_compiled
         self.can_reach_host = mode != "xla" and not placement.is_remote
+        self._by_shape = False
         self.reset()
 
     def reset(self, tracing: Scope = contextlib.nullcontext, mode: str | None = None) -> None:
@@ -57,14 +58,28 @@ class Engine:
             with randomness.tracing() if randomness else contextlib.nullcontext(), tracing():
                 yield
 
+        self._options = tracing, mode
         self._step: Any = compile_step(self._function, mode := mode or self._mode, scope)
         self._loop = CompiledLoop(self._step, self._begin, xla=mode == "xla")
         self._read, self._draws = self._counters, self.is_compiled
         self.function: Any = None
 
-    def trace(self, batch_spec: Any) -> tuple[tf.Graph, Ops]:
-        """Traces a compiled step, which builds its variables without running it."""
-        self.function = self._step.get_concrete_function(batch_spec)
+    def trace(self, source: Batches) -> tuple[tf.Graph, Ops]:
+        """Traces a compiled step, which builds its variables without running it.
+
+        A step that needs the size of its batch is traced for each shape, as it is under Keras.
+        """
+        if not self._by_shape:
+            try:
+                self.function = self._step.get_concrete_function(source.batch_spec())
+            except (TypeError, ValueError):
+                if not (isinstance(source, Source) and _has_unknown_size(source.batch_spec())):
+                    raise
+                self._by_shape = True
+                self.reset(*self._options)
+        if self._by_shape:  # A mistake of another kind shows here again.
+            assert isinstance(source, Source)
+            self.function = self._step.get_concrete_function(source.example())
         graph = self.function.graph
         read, ops = {id(variable) for variable in graph.variables}, Ops(graph)
         self._read = [counter for counter in self._counters if id(counter) in read]
@@ -99,7 +114,7 @@ class Engine:
             self._begin(first)
             fetched = self._placement.map(self._step, source.take(count))
             results = (as_floats(values, "train_step") for values in fetched)
-        elif not alone and (cursor := source.cursor(count)):
+        elif not (alone or self._by_shape) and (cursor := source.cursor(count)):
             assert isinstance(source, Source)
             yield self._loop.run(source, cursor, first, count)
             return
@@ -113,3 +128,8 @@ class Engine:
             counter.assign(number, read_value=False)
         if self._draws and self._randomness:
             self._randomness.start("update", number)
+
+
+def _has_unknown_size(spec: Any) -> bool:
+    shapes = (part.shape for part in tf.nest.flatten(spec) if isinstance(part, tf.TensorSpec))
+    return not all(shape.is_fully_defined() for shape in shapes)

@@ -24,7 +24,7 @@ class EvaluationLoop:
             return False
         if self.engine.is_compiled:
             self.engine.reset()
-            self.engine.trace(source.batch_spec())
+            self.engine.trace(source)
         self._revision = revision
         return True
 

@@ -14,6 +14,7 @@ class Placement:
         is_chief: This process writes the run's files.
         is_remote: Steps are sent to other processes through `map`.
         has_peers: Other processes run this same loop, and must do everything in step with it.
+        rank: The number of this process among its peers.
         own_rows: With peers, gives the rows that this process uses of a batch of some size.
     """
 
@@ -21,7 +22,7 @@ class Placement:
     is_chief = True
     is_remote = False
     has_peers = False
-    replicas = 1
+    replicas, rank = 1, 0
     own_rows: Callable[[int], slice] | None = None
 
     def scope(self) -> contextlib.AbstractContextManager:
@@ -50,6 +51,10 @@ class Placement:
     def highest(self, *values: int) -> tuple[int, ...]:
         """The highest that any peer has of each value. Every peer must call this."""
         return values
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Each peer's value, by rank. Every peer must call this."""
+        return [value]
 
     def gather_copies(self, state: Mapping[str, Any], written: list) -> dict[str, Any]:
         """The peers' copies of the `written` variables, where they differ. All must call this."""

@@ -1,11 +1,12 @@
 """Runs steps under `tf.distribute` strategies.
 
-Every process reads the same global batches, and a replica takes its rows inside the step. So the
+Every process gets the same global batches, and a replica takes its rows inside the step. So the
 data position, its fingerprint and the loop are those of a single device, for any replica count.
 """
 
 import contextlib
 import itertools
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -104,7 +105,7 @@ class Workers(Replicas):
         self._gather = tf.function(lambda rows: strategy.gather(rows, axis=0), autograph=False)
         ids = strategy.run(lambda: tf.distribute.get_replica_context().replica_id_in_sync_group)
         self._ids = [int(i) for i in strategy.experimental_local_results(ids)]
-        self.own_rows = self._own_rows
+        self.own_rows, self.rank = self._own_rows, min(self._ids) // len(self._ids)
 
     def _own_rows(self, size: int) -> slice:
         low, high = min(self._ids), max(self._ids)
@@ -117,6 +118,13 @@ class Workers(Replicas):
     def highest(self, *values: int) -> tuple[int, ...]:
         rows = self._all_rows([np.array(values, np.int64)] * len(self._ids))
         return tuple(rows.max(axis=0).tolist())
+
+    def exchange(self, value: Any) -> list[Any]:
+        content = pickle.dumps(value)  # Peers trust each other: each runs any graph it is sent.
+        # Each other size is another trace.
+        size = 8 << (self.highest(len(content))[0] // 8).bit_length()
+        rows = self._all_rows([np.frombuffer(content.ljust(size), np.int64)] * len(self._ids))
+        return [pickle.loads(row.tobytes()) for row in rows[:: len(self._ids)]]
 
     def gather_copies(self, state: Mapping[str, Any], written: list) -> dict[str, Any]:
         if not (variables := _updated_apart(state, written)):

@@ -1,8 +1,9 @@
 """What a Keras callback remembers: its attributes, and what it changes outside itself."""
 
+import contextlib
 import copy
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from checkpointing.internal import is_plain
 from trainers.checks.audit import is_advanced
 from trainers.fitting import format2, keras_internals
 from trainers.run.outside import refuse_lost
+from trainers.watch.clocks import may_be_of_process
 from trainers.watch.places import Place, find
 from trainers.watch.watch import Watch
 
@@ -51,6 +53,12 @@ class CallbackState:
         values = self.outside.values() if self.outside.changed else {}
         return any("." in x or not isinstance(values.get(x), list) for x in self.outside.changed)
 
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Surrounds each call of the callback."""
+        with self.outside.watching(), self._own.clocks.watching(vars(self._callback)):
+            yield
+
     def begin(self, saved: Mapping[str, Any]) -> None:
         """Follows `on_train_begin`. It restores the outside now too, as the data is opened next."""
         if self._saves_itself:
@@ -58,7 +66,8 @@ class CallbackState:
         own = self._own
         own.notice()
         values = own.values()
-        own.changed = {label for label in own.changed if is_plain(values.get(label))}
+        kept = (label for label in own.changed if not may_be_of_process(values.get(label)))
+        own.changed = {label for label in kept if is_plain(values.get(label))}
         own.take_stock()  # The other objects that it has by now, it makes in every attempt.
         places = find(*hooks_of(self._callback))
         self._code = {code for place in places for code in place.code if self._matters}

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras.callbacks import (
     BackupAndRestore,
     Callback,
@@ -21,14 +22,17 @@ from keras.callbacks import (
 
 from summaries import mask_urls
 from trainers.fitting import files, keras_internals
+from trainers.fitting.boards import Board
 from trainers.fitting.callback_state import CallbackState, hooks_of
 from trainers.fitting.steps import Logs
 from trainers.run.folder import RunFolder
 from trainers.watch.code import names_in
+from trainers.watch.digests import digest
 from trainers.watch.steering import by_name
 
 _BATCH_BEGIN = ("on_batch_begin", "on_train_batch_begin")
 _TRAIN_BATCH = (*_BATCH_BEGIN, "on_batch_end", "on_train_batch_end")
+_FILES = "model files"
 _TEST_BATCH = ("on_test_batch_begin", "on_test_batch_end")
 _TEST = ("on_test_begin", "on_test_end", *_TEST_BATCH)
 
@@ -49,7 +53,7 @@ def checked(callbacks: Any, logdir: str | None) -> list[Callback]:
         if not isinstance(callback, BackupAndRestore):
             kept.append(callback)
         elif logdir:
-            warnings.warn(f"BackupAndRestore is not used: fit saves in {shown}.", stacklevel=3)
+            warnings.warn(f"BackupAndRestore is not used: fit saves in {shown}.", stacklevel=4)
         else:
             raise ValueError(
                 "fit saves and resumes by itself; replace BackupAndRestore by logdir=."
@@ -67,6 +71,7 @@ class Callbacks:
     Args:
         folder: The run's folder, if this process writes it.
         steering: Those that can change the training.
+        step: Holds the run's step inside a compiled step.
 
     Attributes:
         want_train_batches: Some callback must be called around each training batch.
@@ -82,6 +87,7 @@ class Callbacks:
         params: dict[str, Any],
         folder: RunFolder | None,
         steering: Iterable[Callback],
+        step: tf.Variable,
     ) -> None:
         self._model = model
         bar = params["verbose"] != 0
@@ -92,8 +98,13 @@ class Callbacks:
         self.want_train_batches = any(_listens(x, _TRAIN_BATCH) for x in others)
         self.want_batch_begins = any(_listens(x, _BATCH_BEGIN) for x in others)
         self.want_test_batches = any(_listens(x, _TEST_BATCH) for x in others)
-        self._best_files = files.BestFiles(self._all, folder)
+        self.model_files = files.ModelFiles(others, folder)
         self._named = by_name(self._all)
+        self._boards = {
+            name: Board(x, step, digest(folder.absolute, name)[1:9])
+            for name, x in self._named.items()
+            if folder and isinstance(x, TensorBoard)
+        }
         self._states = {
             name: CallbackState(x, name, matters=bool(folder) and x in steering)
             for name, x in self._named.items()
@@ -126,9 +137,8 @@ class Callbacks:
         """Calls a method of each callback. They share the logs, and may add to them."""
         for name, callback in self._named.items():
             state = self._states.get(name)
-            with state.outside.watching() if state else contextlib.nullcontext():
+            with state.calling() if state else contextlib.nullcontext():
                 getattr(callback, hook)(*args)
-        self._best_files.note()
 
     def show(self, hook: str, *args: Any) -> None:
         """Calls a method of the progress bar alone."""
@@ -138,6 +148,8 @@ class Callbacks:
     def begin(self, saved: Mapping[str, Any]) -> None:
         """Calls `on_train_begin`. It wipes state, so `load_state_dict` must come after it."""
         logs: Logs = {}
+        if _FILES in saved or not saved:  # Format 2 has none.
+            self.model_files.load_state_dict(saved.get(_FILES, {}))
         for name, callback in self._named.items():
             if not (isinstance(callback, CSVLogger) and name in saved):
                 callback.on_train_begin(logs)
@@ -158,6 +170,11 @@ class Callbacks:
         for callback in self._of(CSVLogger | TensorBoard):
             with contextlib.suppress(Exception):  # It may not have begun.
                 callback.on_train_end({})
+
+    def release(self) -> None:
+        """Leaves the callbacks fit for use with Keras."""
+        for name in self._boards:
+            keras_internals.give_writers_back(self._named[name])
 
     @contextlib.contextmanager
     def undone_on(self, error: type[BaseException], known: set[int]) -> Iterator[None]:
@@ -185,15 +202,18 @@ class Callbacks:
         saved = {name: state.state_dict(known) for name, state in self._states.items()}
         for name, state in saved.items():
             if isinstance(callback := self._named[name], CSVLogger):
-                state["file"] = np.frombuffer(files.read_csv(callback), np.uint8)
-        return saved
+                state["file"] = np.frombuffer(files.read(callback.filename), np.uint8)
+            if name in self._boards:
+                state["board"] = self._boards[name].state_dict()
+        return saved | {_FILES: self.model_files.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any], next_epoch: int) -> None:
         for name in filter(saved.__contains__, self._states):
             if isinstance(callback := self._named[name], CSVLogger):
                 files.resume_csv(callback, saved[name]["file"].tobytes(), next_epoch)
             self._states[name].load_state_dict(saved[name])
-        self._best_files.resume()
+        for name in self._boards.keys() & saved.keys():
+            self._boards[name].load_state_dict(saved[name].get("board", {}))
 
     def _of(self, kind: Any) -> list[Any]:
         return [callback for callback in self._all if isinstance(callback, kind)]

@@ -17,6 +17,7 @@ import tensorflow as tf
 from trainers.fitting import keras_internals
 from trainers.seeding import PYTHON_AND_NUMPY, borrowing, derive_seed, keeping_generators, remember
 from trainers.sources.arrays import Arrays
+from trainers.sources.tf_internals import undistributed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +28,10 @@ class Data:
         batches: What `Trainer` takes as `data`.
         given: The same as the user has given them, for the run's description.
         seed: Their order is a function of this.
-        steps: The batches in an epoch, if the user has set that.
-        length: The same, or else the batches in a pass, if that is known.
+        steps: The batches in an epoch, if the user has set that, in whole groups.
+        length: The same as the user has set it, or else the batches in a pass, if that is known.
         spec: For data that Python reads, the specs that its batches have in common.
+        is_derived: A model's own `fit` has made them, and may have repeated them for each epoch.
     """
 
     batches: Any
@@ -38,6 +40,7 @@ class Data:
     steps: int | None
     length: int | None
     spec: Any = None
+    is_derived: bool = False
 
 
 def adapt(
@@ -51,10 +54,17 @@ def adapt(
     shuffle: bool | str = False,
     class_weight: dict | None = None,
     validates: bool = False,
+    group: int = 1,
 ) -> Data:
-    """Training data goes on from one epoch to the next. Validation data starts again, if it can."""
-    if isinstance(x, tf.distribute.DistributedDataset):
-        raise TypeError("fit splits each batch between the replicas; pass the dataset itself.")
+    """Training data goes on from one epoch to the next. Validation data starts again, if it can.
+
+    Args:
+        group: The model's `steps_per_execution`. Keras rounds `steps` up to a multiple of it.
+    """
+    x = undistributed(x)
+    if (most := getattr(keras.config, "max_steps_per_epoch", int)()) and most < (steps or most + 1):
+        warnings.warn(f"Limiting steps_per_epoch to {most}, as keras.config says.", stacklevel=5)
+        steps = most
     given, is_generator = x, inspect.isgenerator(x)
     if is_generator:
         x = _with_own_generators(x, seed)
@@ -65,8 +75,9 @@ def adapt(
         )
         arrays = keras_internals.arrays_of(adapter)
         dataset = None if arrays else adapter.get_tf_dataset()
-    limit = steps if validates else None
     length = steps or adapter.num_batches
+    steps = steps and -(-steps // group) * group
+    limit = steps if validates else None
     if arrays:
         batches = _from_arrays(adapter, *arrays, shuffle, seed, limit)
         return Data(
@@ -75,7 +86,7 @@ def adapt(
 
     assert dataset is not None
     if batch_size and not validates:
-        warnings.warn(f"batch_size={batch_size} has no effect: x is in batches.", stacklevel=3)
+        warnings.warn(f"batch_size={batch_size} has no effect: x is in batches.", stacklevel=5)
     is_endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY or (
         isinstance(x, keras.utils.PyDataset) and x.num_batches is None
     )
@@ -92,7 +103,10 @@ def adapt(
         x = _KerasPyDataset(x, seed if shuffle else None, class_weight, limit)
     elif limit:
         x = _FirstBatches(x, limit)
-    return Data(x, given, seed, steps, length, dataset.element_spec)
+    specs = tf.nest.map_structure(
+        lambda spec: None if isinstance(spec, tf.OptionalSpec) else spec, dataset.element_spec
+    )
+    return Data(x, given, seed, steps, length, specs)
 
 
 def _from_arrays(
@@ -127,7 +141,7 @@ def _with_own_generators(batches: Iterator, seed: int) -> Iterator:
             take_back = remember(PYTHON_AND_NUMPY)
         if batch is None:
             return
-        yield keras.tree.map_structure(keras_internals.from_scipy, batch)
+        yield keras.tree.map_structure(keras_internals.as_sparse_tensor, batch)
 
 
 class _KerasPyDataset(keras.utils.PyDataset):
@@ -157,7 +171,7 @@ class _KerasPyDataset(keras.utils.PyDataset):
         batch = (batch,) if isinstance(batch, np.ndarray) else tuple(batch)
         if self._class_weight is not None and len(batch) == 2:
             batch += (keras_internals.class_weight_to_sample_weights(batch[1], self._class_weight),)
-        return keras.tree.map_structure(keras_internals.from_scipy, batch)
+        return keras.tree.map_structure(keras_internals.as_sparse_tensor, batch)
 
     def on_epoch_begin(self) -> None:
         self._data.on_epoch_begin()

@@ -11,7 +11,7 @@ from trainers.errors import TrainingError
 from trainers.fitting.data import Data
 from trainers.seeding import borrowing, remember
 from trainers.sources import Cursor, Listener, Source, open_source
-from trainers.sources.base import OwnRows, Position
+from trainers.sources.base import Position
 
 
 class KerasEpochs(Source):
@@ -32,13 +32,13 @@ class KerasEpochs(Source):
         self,
         data: Data,
         listener: Listener,
-        own_rows: OwnRows | None = None,
+        workers: Any = None,
         first: int = 0,
         beside: Source | None = None,
     ) -> None:
         super().__init__(listener)
         self._data, self._beside = data, beside
-        self._passes: Any = open_source(data.batches, data.seed, listener, own_rows)
+        self._passes: Any = open_source(data.batches, data.seed, listener, workers)
         self.epoch, self.is_steered = first - 1, False
         self._start = self.state_dict()
 
@@ -92,9 +92,9 @@ class KerasEpochs(Source):
     def _count(self, batches: int) -> None:
         self.taken += batches
         self.between_epochs = self._passes.between_epochs or not self.room
-        if self.between_epochs and self._data.steps and self.room:
+        if self.between_epochs and self._data.steps and self.taken < (self._data.length or 0):
             warnings.warn(
-                f"Your input ran out of data after {self.taken} of {self._data.steps} steps, so "
+                f"Your input ran out of data after {self.taken} of {self._data.length} steps, so "
                 "this epoch is short. Repeat the data, or ask for fewer steps.",
                 stacklevel=1,
             )
@@ -138,6 +138,8 @@ class KerasEpochs(Source):
         passes = self._passes.state_dict()
         if self.is_steered and "first" in passes["source"]:  # It need not come the same again.
             passes["source"] |= {"first": None, "origin": ""}
+        if self._data.is_derived and "first" in passes["source"]:
+            passes["source"] |= {"length": None, "sizes": None, "any_length": True}
         return {"passes": passes}
 
     def _go_to(self, position: Position, notes: dict[str, Any]) -> None:

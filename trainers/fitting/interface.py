@@ -1,9 +1,12 @@
 """`fit`: its arguments, and what happens before and after the training."""
 
+import dataclasses
+import inspect
 import math
 import os
 import random
 import sys
+import types
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -14,9 +17,9 @@ import tensorflow as tf
 from checkpointing import Keep
 from trainers.engine.strategies import place
 from trainers.fitting import callbacks as callbacks_module
-from trainers.fitting import keras_internals
+from trainers.fitting import keras_internals, overrides
 from trainers.fitting.calls import coming_call
-from trainers.fitting.data import adapt
+from trainers.fitting.data import Data, adapt
 from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.plan import Plan
 from trainers.fitting.program import FitProgram
@@ -77,7 +80,7 @@ def fit(
         `max_seconds` ran out, and its `logdir` is the call's folder.
 
     Raises:
-        NonFiniteError: The loss is NaN or infinite, and no callback has stopped the training.
+        NonFiniteError: A weight is NaN or infinite, and no callback has stopped the training.
         ChangedError: The run in `logdir` has another model, other data or other settings.
         TrainingError: That run has had more epochs, or this one could not be resumed.
 
@@ -89,85 +92,123 @@ def fit(
         >>> fit(model, x, y, epochs=3, verbose=0, logdir="runs/line").epoch
         [0, 1, 2]
     """
+    arguments = {name: value for name, value in locals().items() if name != "model"}
     _check_model(model)
-    _check_counts(0, epochs=epochs, initial_epoch=initial_epoch)
-    _check_counts(1, batch_size=batch_size, steps_per_epoch=steps_per_epoch)
-    _check_counts(1, validation_steps=validation_steps, validation_batch_size=validation_batch_size)
-    if not isinstance(validation_freq, Collection):
-        _check_counts(1, validation_freq=validation_freq or 0)
-    if max_seconds is not None and logdir is None:
-        raise ValueError("max_seconds needs a logdir, from which the next call can go on.")
-    if x is None:
-        raise ValueError("x is None; give the training data.")
+    if not overrides.has_own(model, "fit"):
+        return _fit(model, None, **arguments)
+    defaults = {name: x.default for name, x in inspect.signature(fit).parameters.items()}
+    of_keras = inspect.signature(keras.Model.fit).parameters.keys()
+    given = {k: x for k, x in arguments.items() if k in of_keras and x is not defaults[k]}
+    rest = {k: defaults[k] if k in of_keras else x for k, x in arguments.items()}
+    with overrides.standing_in(model, "fit", lambda **made: _fit(model, given, **rest | made)):
+        return model.fit(**given)
 
-    call = coming_call(model, logdir)
-    checked_callbacks = callbacks_module.checked(callbacks, call.logdir)
-    if not call.is_next(model, initial_epoch):
+
+def _fit(
+    model: keras.Model, original: dict[str, Any] | None, **arguments: Any
+) -> keras.callbacks.History:
+    """`original` are the arguments from which a model's own `fit` has made these."""
+    given = types.SimpleNamespace(**arguments)
+    _check_arguments(given)
+    if (most := getattr(keras.config, "max_epochs", int)()) and most < given.epochs:
+        warnings.warn(f"Limiting epochs to {most}, as keras.config says.", stacklevel=3)
+        given.epochs = most
+    call = coming_call(model, given.logdir)
+    callbacks = callbacks_module.checked(given.callbacks, call.logdir)
+    if not call.is_next(model, given.initial_epoch):
         print("This call of fit waits for the one before it, whose time ran out.", file=sys.stderr)
         return _empty_history(model)
     call.begin()
 
-    if validation_split and validation_data is None:
-        (x, y, sample_weight), validation_data = _split((x, y, sample_weight), validation_split)
-    elif validation_split:
-        _warn_unused("validation_split", "there is validation_data")
-    elif validation_data is None and (validation_steps or validation_batch_size):
-        _warn_unused("validation_steps or validation_batch_size", "there is no validation data")
-    # The first call's order is that which a Trainer gives the same data.
-    seed = current_seed() if call.number == 1 else derive_seed(current_seed(), "fit", call.number)
-    batching: dict[str, Any] = {
-        "batch_size": batch_size,
-        "shuffle": shuffle,
-        "class_weight": class_weight,
-    }
-    data = adapt(x, y, sample_weight, seed=seed, steps=steps_per_epoch, **batching)
-    validation = None
-    if validation_data is not None:
-        validation = adapt(
-            *keras.utils.unpack_x_y_sample_weight(validation_data),
-            seed=derive_seed(seed, "validation"),
-            batch_size=validation_batch_size or batch_size,
-            steps=validation_steps,
-            validates=True,
-        )
-    settings = batching | {"steps_per_epoch": steps_per_epoch, "validation_split": validation_split}
-    settings["class_weight"] = {str(k): float(v) for k, v in (class_weight or {}).items()}
+    names = "batch_size", "shuffle", "steps_per_epoch", "validation_split"
+    settings = {name: arguments[name] for name in names}
+    settings["class_weight"] = {str(k): float(v) for k, v in (given.class_weight or {}).items()}
+    data, validation, evaluation = _data(given, call.number, model.steps_per_execution)
+    if original is not None:  # A library's pipeline may hide the data that it was made from.
+        rows = [original.get(name) for name in ("x", "y", "sample_weight", "batch_size")]
+        data = dataclasses.replace(data, given=rows, is_derived=True)
+        held = [original.get(name) for name in ("validation_data", "validation_split")]
+        validation = validation and dataclasses.replace(validation, given=held, is_derived=True)
     plan = Plan(
         model=model,
         call=call,
         data=data,
         validation=validation,
-        validation_freq=validation_freq,
-        initial_epoch=initial_epoch,
-        epochs=epochs,
-        callbacks=checked_callbacks,
-        verbose=verbose,
+        validation_freq=given.validation_freq,
+        initial_epoch=given.initial_epoch,
+        epochs=given.epochs,
+        callbacks=callbacks,
+        verbose=given.verbose,
         settings=as_json(settings),
+        evaluation=evaluation,
     )
-    cadence = Cadence(log_every, None, save_every)
+    cadence, config = Cadence(given.log_every, None, given.save_every), given.config
     logdir = plan.folder([as_json(config), bool(model.run_eagerly), current_seed()])
-    options = Options(logdir, cadence, keep, config, allow_changes, verbose == 0, call.key or "")
-    history = _train(model, plan, options, max_seconds)
+    is_quiet, family = given.verbose == 0, call.key or ""
+    options = Options(logdir, cadence, given.keep, config, given.allow_changes, is_quiet, family)
+    history = _train(model, plan, options, given.max_seconds)
     history.logdir = logdir
     return history
+
+
+def _check_arguments(given: types.SimpleNamespace) -> None:
+    counts = "batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size"
+    for name in ("epochs", "initial_epoch", *counts):
+        check_count(name, getattr(given, name), lowest=int(name in counts))
+    if not isinstance(given.validation_freq, Collection):
+        check_count("validation_freq", given.validation_freq or 0, lowest=1)
+    if given.max_seconds is not None and given.logdir is None:
+        raise ValueError("max_seconds needs a logdir, from which the next call can go on.")
+    if given.x is None:
+        raise ValueError("x is None; give the training data.")
+
+
+def _data(
+    given: types.SimpleNamespace, number: int, group: int
+) -> tuple[Data, Data | None, dict[str, Any]]:
+    """The training and validation data of call `number`, and the arguments for `evaluate`."""
+    rows, held = (given.x, given.y, given.sample_weight), given.validation_data
+    if given.validation_split and held is None:
+        rows, held = _split(rows, given.validation_split)
+    elif given.validation_split:
+        _warn_unused("validation_split", "there is validation_data")
+    elif held is None and (given.validation_steps or given.validation_batch_size):
+        _warn_unused("validation_steps or validation_batch_size", "there is no validation data")
+    # The first call's order is that which a Trainer gives the same data.
+    seed = current_seed() if number == 1 else derive_seed(current_seed(), "fit", number)
+    batching = {name: getattr(given, name) for name in ("batch_size", "shuffle", "class_weight")}
+    data = adapt(*rows, seed=seed, steps=given.steps_per_epoch, group=group, **batching)
+    if held is None:
+        return data, None, {}
+    parts = keras.utils.unpack_x_y_sample_weight(held)
+    evaluation = dict(zip(("x", "y", "sample_weight"), parts, strict=True))
+    evaluation["batch_size"] = given.validation_batch_size or given.batch_size
+    evaluation["steps"] = given.validation_steps
+    seed = derive_seed(seed, "validation")
+    return data, adapt(**evaluation, seed=seed, validates=True, group=group), evaluation
 
 
 def _train(
     model: keras.Model, plan: Plan, options: Options, max_seconds: float | None
 ) -> keras.callbacks.History:
-    mode = "eager" if model.run_eagerly else "xla" if model.jit_compile else "graph"
-    placement = place(keras_internals.strategy_of(model), mode, math.inf)
+    strategy = keras_internals.strategy_of(model)  # XLA cannot compile a batch's split by replica.
+    mode = (
+        "eager" if model.run_eagerly else "xla" if model.jit_compile and not strategy else "graph"
+    )
+    placement = place(strategy, mode, math.inf)
 
     def open_source(listener: Listener) -> KerasEpochs:
-        return KerasEpochs(plan.data, listener, placement.own_rows, plan.initial_epoch)
+        return KerasEpochs(plan.data, listener, placement, plan.initial_epoch)
 
     run = new_run(options, mode, placement, open_source)
     program = FitProgram(model, plan, run, placement)
     callbacks = program.callbacks
     try:
-        Loop(run, program.stepper, program).train(Target(None, plan.epochs), max_seconds, False)
+        with callbacks.model_files.watching():
+            Loop(run, program.stepper, program).train(Target(None, plan.epochs), max_seconds, False)
     except BaseException:
         callbacks.close_files()
+        callbacks.release()
         raise
     finally:
         # The script's later draws, such as a new layer's, must not depend on a restart.
@@ -182,6 +223,7 @@ def _train(
     else:
         callbacks.close_files()
         plan.call.pause(model, plan.initial_epoch)
+    callbacks.release()
     return callbacks.history
 
 
@@ -193,23 +235,10 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"model is a {kind}; give a Keras 3 model first: fit(model, x, y, ...).")
     if not model.compiled:
         raise ValueError("The model is not compiled; call model.compile(...) before fit.")
-    for name in ("fit", "evaluate", "make_train_function", "make_test_function"):
-        if getattr(type(model), name) is not getattr(keras.Model, name):
-            warnings.warn(
-                f"{type(model).__name__} has its own {name}, which fit does not call. Whatever "
-                "that adds, such as preprocessing, must be in the data or in the model's steps.",
-                stacklevel=3,
-            )
+    overrides.refuse_unless_honoured(model)
     strategy = keras_internals.strategy_of(model)
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
         raise ValueError("Keras's own step cannot run under parameter servers; use a Trainer.")
-    if strategy and model.jit_compile:
-        raise ValueError("fit cannot use XLA under a strategy; compile with jit_compile=False.")
-
-
-def _check_counts(lowest: int, **counts: Any) -> None:
-    for name, value in counts.items():
-        check_count(name, value, lowest)
 
 
 def _split(arrays: tuple, fraction: float) -> tuple[Any, Any]:
@@ -219,7 +248,7 @@ def _split(arrays: tuple, fraction: float) -> tuple[Any, Any]:
 
 
 def _warn_unused(name: str, reason: str) -> None:
-    warnings.warn(f"{name} has no effect: {reason}.", stacklevel=3)
+    warnings.warn(f"{name} has no effect: {reason}.", stacklevel=5)
 
 
 def _empty_history(model: keras.Model) -> keras.callbacks.History:

@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.saving import saving_api
 from keras.src.trainers.data_adapters import (
     array_data_adapter,
     array_slicing,
     data_adapter_utils,
     get_data_adapter,
 )
+from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils.python_utils import pythonify_logs
 
 __all__ = ["get_data_adapter", "pythonify_logs"]
@@ -35,6 +38,7 @@ NOT_STATE: dict[Any, set[str]] = {
         "_is_tracing",
         "_prev_summary_state",
         "_profiler_started",
+        "_push_writer",
         "_summary_module",
         "_writers",
     },
@@ -60,8 +64,10 @@ def generated_batches(adapter: Any) -> Iterator:
     return adapter.generator()
 
 
-def from_scipy(value: Any) -> Any:
-    """A SciPy sparse matrix as a sparse tensor, and anything else as it is."""
+def as_sparse_tensor(value: Any) -> Any:
+    """A sparse matrix of SciPy or JAX as TensorFlow's, and anything else as it is."""
+    if data_adapter_utils.is_jax_sparse(value):
+        return data_adapter_utils.jax_sparse_to_tf_sparse(value)
     is_sparse = data_adapter_utils.is_scipy_sparse(value)
     return data_adapter_utils.scipy_sparse_to_tf_sparse(value) if is_sparse else value
 
@@ -115,6 +121,50 @@ def weighing_output_losses(model: keras.Model, weigh: Callable) -> Iterator[None
 
 def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
     return callback._should_trace
+
+
+def replace_writers(callback: keras.callbacks.TensorBoard, writers: dict, scopes: Callable) -> None:
+    """Gives the callback other writers, and `scopes(writer, batch)` to put around the steps."""
+
+    def push(writer: Any, batch: int) -> None:
+        if callback.update_freq != "epoch":
+            callback._prev_summary_state.append(both := scopes(writer, batch))
+            for scope in both:
+                scope.__enter__()
+
+    callback._close_writers()
+    callback._writers, callback._push_writer = writers, push
+
+
+def give_writers_back(callback: keras.callbacks.TensorBoard) -> None:
+    if vars(callback).pop("_push_writer", None):
+        callback._writers = {}
+
+
+@contextlib.contextmanager
+def around_saves(saving: Callable[[str], contextlib.AbstractContextManager]) -> Iterator[None]:
+    """Has `model.save` and `model.save_weights` write their file inside `saving(path)`."""
+
+    def wrapped(save: Callable, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        is_path = isinstance(filepath, str | os.PathLike)
+        with saving(os.fspath(filepath)) if is_path else contextlib.nullcontext():
+            return save(model, filepath, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("save_model", "save_weights"):
+            stack.callback(setattr, saving_api, name, save := getattr(saving_api, name))
+            setattr(saving_api, name, functools.partial(wrapped, save))
+        yield
+
+
+def batch_number(taken: int, group: int) -> int:
+    """What Keras tells callbacks after a group of batches, the last of which was number `taken`."""
+    return (taken - 1) // group * group + (group - 1) * _tells_last_of_group()
+
+
+@functools.cache
+def _tells_last_of_group() -> bool:
+    return len(next(iter(EpochIterator(tf.zeros(1))))) == 3
 
 
 def keep_average(callback: keras.callbacks.SwapEMAWeights) -> None:

@@ -17,7 +17,7 @@ from trainers.run import lineage, naming
 from trainers.run.identity import Identity, as_given
 from trainers.run.record import Record
 from trainers.run.settings import differences
-from trainers.watch.description import Description
+from trainers.watch.description import Description, is_authored_function
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,7 @@ class Plan:
 
     Attributes:
         settings: Those that must stay the same for a resume.
+        evaluation: Those that Keras's `fit` would give `evaluate`.
     """
 
     model: keras.Model
@@ -61,6 +62,7 @@ class Plan:
     callbacks: list[keras.callbacks.Callback]
     verbose: int | str
     settings: dict[str, Any]
+    evaluation: dict[str, Any]
 
     def validates_after(self, epoch: int) -> bool:
         every = self.validation_freq
@@ -90,6 +92,10 @@ class Plan:
                 sorted(every) if isinstance(every, Collection) else every
             )
         state = {"model": model, "optimizer": model.optimizer}
+        methods = {name: getattr(model, name) for name in ("fit", "evaluate")}
+        evaluation |= {k: x for k, x in methods.items() if is_authored_function(x.__func__)}
+        if self.data.steps not in (None, self.data.length):
+            evaluation["steps_per_execution"] = model.steps_per_execution
         return identify.describe_program(state, {}, self.data.given, evaluation, self.steering)
 
     def folder(self, settings: list) -> str | None:

@@ -63,7 +63,12 @@ class FitProgram:
         self.sources = [self._source, *([self._validation.source] if self._validation else [])]
         params = {"verbose": plan.verbose, "epochs": plan.epochs, "steps": plan.data.length}
         self.callbacks = Callbacks(
-            plan.callbacks, model, params, run.folder, plan.steering.values()
+            plan.callbacks,
+            model,
+            params,
+            run.folder,
+            plan.steering.values(),
+            self.stepper.step_tensor,
         )
         self._curves = curves.Curves(self._state, run.writer, run.eval_writer)
         self.script_random = random.getstate()
@@ -119,7 +124,7 @@ class FitProgram:
             if stepper.engine.is_compiled:
                 with contextlib.suppress(TrainingError):  # It may change variables outside.
                     stepper.prepare()
-                self._graph, _ = stepper.engine.trace(spec)
+                self._graph, _ = stepper.engine.trace(self._source)
                 self._add_outside_variables(self._graph)
         if not stepper.tracer.is_ready:
             stepper.prepare()
@@ -202,7 +207,9 @@ class FitProgram:
         if by_group and (source.taken % group == 0 or source.between_epochs):
             if callbacks.save_by_batch:
                 self.stepper.note_weights()
-            self._call("on_train_batch_end", source.taken - 1, logs)
+            self._call(
+                "on_train_batch_end", keras_internals.batch_number(source.taken, group), logs
+            )
             if model.stop_training:
                 source.end_epoch()
         else:
@@ -219,7 +226,9 @@ class FitProgram:
             self._model.reset_metrics()
         with self.stepper.blocks(count) as blocks:
             for done, results in blocks:
-                if not self._diverged_at and (bad := first_bad_result(results, ["loss"])):
+                # A loss may be infinite and do no harm, as when loss scaling skips the update.
+                bad = first_bad_result(results, ["loss"])
+                if bad and not self._diverged_at and self.stepper.first_non_finite():
                     self._diverged_at = run.progress.step + 1 + bad[0]  # A callback may stop it.
                 run.add_steps(done, results, running=results)
 
@@ -261,7 +270,8 @@ class FitProgram:
                 self._calling("on_test_begin"),
                 self._validation.source.undone_on(Abandoned),
             ):
-                return self._validation.run(self.callbacks, self.stepper.tracer.revision)
+                revision = self.stepper.tracer.revision
+                return self._validation.run(self.callbacks, revision, self._plan.evaluation)
         except Abandoned:
             before.restore()
             raise

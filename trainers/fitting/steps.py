@@ -29,6 +29,7 @@ class Step:
 
         @functools.wraps(method)
         def function(batch: Any) -> Logs:
+            batch = tf.nest.map_structure(_unless_optional, batch)
             share = replica_loss(tf.ones(()))  # Keras scales the loss itself.
             if not trains and tf.distribute.get_strategy().num_replicas_in_sync > 1:
                 # A replica without rows has borrowed one, which must not be counted twice.
@@ -81,6 +82,11 @@ class Step:
                     "track it with a metric of the model."
                 )
         return {key: value for key, value in tensors.items() if key not in self._not_scalars}
+
+
+def _unless_optional(part: Any) -> Any:
+    """Keras takes an `Optional` in a dataset for an input that is left out."""
+    return None if isinstance(part, tf.experimental.Optional) else part
 
 
 def _flatten(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ from trainers.engine.blocks import Block
 from trainers.engine.engine import Engine
 from trainers.engine.evaluation import EvaluationLoop
 from trainers.engine.placement import Placement
+from trainers.fitting import keras_internals, overrides
 from trainers.fitting.callbacks import Callbacks
 from trainers.fitting.data import Data
 from trainers.fitting.epochs import KerasEpochs
@@ -27,10 +28,8 @@ class Validation:
     def __init__(self, model: keras.Model, data: Data, run: Run, placement: Placement) -> None:
         self._model, self._poll = model, run.poll_signals
         self._step = Step(model, trains=False)
-        self.source = KerasEpochs(data, run, placement.own_rows, beside=run.source)
-        if (
-            run.source.places
-        ):  # Its threads would outlast a validation that takes only some batches.
+        self.source = KerasEpochs(data, run, placement, beside=run.source)
+        if run.source.places:  # Its threads would outlast a validation of only some batches.
             self.source.take_turns()
         step = placement.for_training(self._step.function)
         engine = Engine(step, run.mode, placement, Randomness(data.seed, placement.strategy))
@@ -42,8 +41,21 @@ class Validation:
         if position is not None:
             self.source.seek(position | {"step": step})
 
-    def run(self, callbacks: Callbacks, revision: int) -> Logs:
-        """The step is traced again for each new `revision` of the model."""
+    def run(self, callbacks: Callbacks, revision: int, arguments: dict[str, Any]) -> Logs:
+        """The step is traced again for each new `revision` of the model.
+
+        Args:
+            arguments: What Keras's `fit` would give `evaluate`, for a model that has its own.
+        """
+        if not overrides.has_own(self._model, "evaluate"):
+            return self._run(callbacks, revision)
+        with overrides.standing_in(
+            self._model, "evaluate", lambda **_: self._run(callbacks, revision)
+        ):
+            more = {"callbacks": None, "return_dict": True, "_use_cached_eval_dataset": True}
+            return self._model.evaluate(**arguments, **more)
+
+    def _run(self, callbacks: Callbacks, revision: int) -> Logs:
         model, source = self._model, self.source
         model.stop_evaluating = False
         callbacks.call("on_test_begin", {})
@@ -67,8 +79,11 @@ class Validation:
                 list(map(id, source.take(source.room)))  # The next pass starts after these.
             else:
                 callbacks.call("on_test_batch_begin", source.taken, {})
-                latest = _last(self._loop.next_blocks(source, model.steps_per_execution))
-                callbacks.call("on_test_batch_end", source.taken - 1, self._step.batch_logs(latest))
+                end = source.taken + model.steps_per_execution
+                while source.taken < end and not source.between_epochs:
+                    latest = _last(self._loop.next_blocks(source, end - source.taken))
+                number = keras_internals.batch_number(source.taken, model.steps_per_execution)
+                callbacks.call("on_test_batch_end", number, self._step.batch_logs(latest))
         return latest
 
 

@@ -10,14 +10,21 @@ from trainers.sources.base import Cursor, Listener, OwnRows, Source
 __all__ = ["Cursor", "Listener", "Source", "open_source"]
 
 
-def open_source(
-    data: Any, seed: int, listener: Listener, own_rows: OwnRows | None = None
-) -> Source:
-    """The source for a user's `data` argument. Nothing is read yet."""
-    from trainers.sources import arrays, indexed, stream
+def open_source(data: Any, seed: int, listener: Listener, workers: Any = None) -> Source:
+    """The source for a user's `data` argument. Nothing is read yet.
+
+    Args:
+        workers: The `Placement` of the steps, if other processes may share the data.
+    """
+    from trainers.sources import arrays, indexed, shards, stream
 
     if data is None:
         return indexed.EmptySource(listener)
-    if isinstance(data, arrays.Arrays):
-        return indexed.ArraySource(data, seed, listener, own_rows)
-    return stream.StreamSource(data, seed, listener)
+
+    def open_local(own_rows: OwnRows | None) -> Source:
+        if isinstance(data, arrays.Arrays):
+            return indexed.ArraySource(data, seed, listener, own_rows)
+        return stream.StreamSource(data, seed, listener)
+
+    has_peers = workers and workers.has_peers
+    return shards.Shards(open_local, workers, listener) if has_peers else open_local(None)

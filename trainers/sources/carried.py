@@ -9,6 +9,7 @@ import numpy as np
 
 from trainers.frameworks import is_a
 from trainers.seeding import accessors
+from trainers.watch.code import effects
 from trainers.watch.values import attributes, fingerprint, set_attribute
 
 if TYPE_CHECKING:
@@ -55,6 +56,33 @@ def _set_state(generator: Any, state: Any) -> None:
 
 def _outline(state: Any) -> Any:
     return (state.get("bit_generator"), {*state}) if isinstance(state, dict) else np.shape(state)
+
+
+class Counters:
+    """The integers that a `PyDataset` assigns as it reads a batch, in the guise of a variable."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._places = [
+            (owner, name)
+            for owner in _owners(dataset)
+            for path in sorted(effects(type(owner).__getitem__.__code__))
+            if type(attributes(owner).get(name := path.removeprefix("self."))) is int
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def numpy(self) -> np.ndarray:
+        return np.array([getattr(owner, name) for owner, name in self._places])
+
+    def assign(self, values: np.ndarray) -> None:
+        for (owner, name), value in zip(self._places, values.tolist(), strict=True):
+            set_attribute(owner, name, value)
+
+
+def _owners(loader: Any) -> list[Any]:
+    """A loader, and the `PyDataset`s that it wraps."""
+    return [loader, *(x for x in attributes(loader).values() if is_a(x, "keras.utils.PyDataset"))]
 
 
 class Shuffles:
@@ -127,8 +155,7 @@ class LoaderMemory:
     """
 
     def __init__(self, loader: Any) -> None:
-        wrapped = [x for x in attributes(loader).values() if is_a(x, "keras.utils.PyDataset")]
-        self._owners = [loader, *wrapped]
+        self._owners = _owners(loader)
         self._before: Copies = {}
         self._initial: Copies = {}
 

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainers.sources.epochs import Epochs
-from trainers.sources.loaders import PyDatasetReader
 from trainers.sources.reach import Reach
-from trainers.sources.readers import Reader
 
 if TYPE_CHECKING:
     from trainers.sources.pipeline import Pipeline
@@ -17,12 +15,16 @@ CANNOT_GO_BACK = (
     "once. Start the program again. In Python, pass a function that makes a new iterator: "
     "data=lambda epoch: batches()."
 )
+IN_TURN = (
+    "The PyDataset draws random numbers, so it is read in one thread, which keeps the run exact. "
+    "With use_multiprocessing=True it is parallel and exact."
+)
 DISTURBED = "An evaluation or a hook has used part of it in the middle of an epoch."
 
 
-def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
+def hazards(epochs: Epochs) -> Iterator[str]:
     """What can be told as soon as an epoch's first batch has been read."""
-    yield from _races(epochs, reader)
+    yield from _races(epochs)
     if epochs.repeats_noise and not epochs.can_renew_noise:
         yield (
             "The data draws from tf.random in a map, and gets the same numbers in every epoch. "
@@ -30,7 +32,7 @@ def hazards(epochs: Epochs, reader: Reader) -> Iterator[str]:
         )
 
 
-def _races(epochs: Epochs, reader: Reader) -> Iterator[str]:
+def _races(epochs: Epochs) -> Iterator[str]:
     """The reasons why even two unbroken runs differ."""
     if pipeline := epochs.pipeline:
         has_chance = pipeline.has_unseeded_noise and not epochs.can_renew_noise
@@ -40,12 +42,6 @@ def _races(epochs: Epochs, reader: Reader) -> Iterator[str]:
                 "one, so no two runs see the same batches. Call set_seed before making the data."
             )
         yield from _races_in(pipeline, python_draws=len(epochs.drawing) > len(pipeline.variables))
-    if isinstance(reader, PyDatasetReader) and reader.has_threads and epochs.drawing:
-        yield (
-            "The data draws random numbers in several worker threads, so their timing decides "
-            "which batch gets which, and no two runs are the same. Give the PyDataset workers=1 "
-            "or use_multiprocessing=True, or augment in the step."
-        )
 
 
 def _races_in(pipeline: "Pipeline", *, python_draws: bool) -> Iterator[str]:
@@ -89,11 +85,11 @@ def _draws_in_two_threads(pipeline: "Pipeline", python_draws: bool) -> bool:
     return any(len(threads) > 1 for threads in threads_of.values())
 
 
-def reason_for_chance(epochs: Epochs, reader: Reader) -> str | None:
+def reason_for_chance(epochs: Epochs) -> str | None:
     """Why the same data may well give other batches than before, if a reason is known."""
     if epochs.pipeline and epochs.pipeline.reads_variables and not epochs.pipeline.variables:
         return "It reads a variable, which may have changed since the epoch began."
-    return next(_races(epochs, reader), None)
+    return next(_races(epochs), None)
 
 
 def explain_difference(epochs: Epochs) -> str:

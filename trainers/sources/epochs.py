@@ -61,7 +61,9 @@ class Epochs:
         self.drawing: list = []
         self.has_workers = bool(getattr(data, "num_workers", 0))
         self.own_noise = self.seeds_globals = True
-        self._in_reach = self.reach.generators if self.runs_python else []
+        self._in_reach = [*self.reach.generators] if self.runs_python else []
+        if is_a(data, "keras.utils.PyDataset") and (counters := carried.Counters(data)):
+            self._in_reach.append(counters)
         self._memory = carried.LoaderMemory(data if self.has_memory else None)
         self._known: dict[int, tuple[list, list[Mark]]] = {0: (self.states(), [])}
         self._next = 0  # The epoch that the data would give if it were iterated now.
@@ -158,7 +160,7 @@ class Epochs:
             progress(done)
             reader = self._begin(done, None if done else self._known[0][0])
             by_index = isinstance(reader, PyDatasetReader)
-            drew = bool(self.drew_from(self.generators))
+            drew = any(not isinstance(x, carried.Counters) for x in self.drew_from(self.generators))
             if whole or (needs_first and not done) or (by_index and drew):
                 # Later epochs need to be read as far as this one turns out to change anything.
                 before, attributes = self.states(), self._memory.read()

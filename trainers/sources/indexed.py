@@ -115,7 +115,7 @@ class ArraySource(Source):
 
     def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
         epoch, taken, ended = position
-        if notes and (change := self._describe_change(notes)):
+        if "settings" in notes and (change := self._describe_change(notes)):
             self._listener.data_has_changed(f"data: {change}")
         if not ended and taken > self.length:  # It was endless, or longer.
             epoch, taken = epoch + (taken - 1) // self.length, (taken - 1) % self.length + 1

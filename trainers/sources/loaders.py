@@ -94,15 +94,21 @@ class LoaderReader(Reader):
 
 
 class PyDatasetReader(LoaderReader):
-    """Reads a `keras.utils.PyDataset` by index, with its workers, and tells it of the epoch."""
+    """Reads a `keras.utils.PyDataset` by index, with its workers, and tells it of the epoch.
+
+    Threads share their generators, so a dataset whose first batch draws from one is read in turn.
+
+    Attributes:
+        is_in_turn: That is so, although the dataset has asked for threads.
+    """
 
     def __init__(self, dataset: Any, generators: Sequence, convert: Callable, seed: int) -> None:
         self._dataset, self._seed, self._is_over = dataset, seed, False
         dataset.on_epoch_begin()
         self._threads: Executor | None = None
+        self.is_in_turn = False
         super().__init__(self._batches_from(0), generators, convert)
         self.has_position = True
-        self.has_threads = dataset.workers > 1 and not dataset.use_multiprocessing
 
     def step(self, may_mark: bool = False) -> None:
         super().step(may_mark)
@@ -138,8 +144,19 @@ class PyDatasetReader(LoaderReader):
         if dataset.use_multiprocessing:
             pool = ProcessPoolExecutor(dataset.workers, None, _start_worker, (dataset, self._seed))
             return _map_ahead(pool, _read_in_worker, indices, ahead)
-        self._threads = ThreadPoolExecutor(dataset.workers)
-        return _map_ahead(self._threads, dataset.__getitem__, indices, ahead)
+        return self._with_threads(indices, ahead)
+
+    def _with_threads(self, indices: Iterator, ahead: int) -> Iterator:
+        before, read = carried.get_states(self._generators), self._dataset.__getitem__
+        first = list(map(read, itertools.islice(indices, 1)))
+        self.is_in_turn |= bool(carried.changed(self._generators, before))
+        self.has_threads = not self.is_in_turn
+        yield from first
+        if self.is_in_turn:
+            yield from map(read, indices)
+        else:
+            self._threads = ThreadPoolExecutor(self._dataset.workers)
+            yield from _map_ahead(self._threads, read, indices, ahead)
 
 
 def _map_ahead(pool: Executor, read: Callable, indices: Iterator, ahead: int) -> Iterator:

@@ -22,6 +22,7 @@ class Passes:
     """An Evaluator's data. Pass number n depends on n alone, in whatever order they are read."""
 
     def __init__(self, data: Any) -> None:
+        data = tf_internals.undistributed(data)
         self.data, self._is_function = data, batches.is_function(data)
         if isinstance(data, Iterator) and not self._is_function:
             raise ValueError(
@@ -69,6 +70,9 @@ class Pass:
     @property
     def between_epochs(self) -> bool:
         return self._reader.batch is END
+
+    def peek(self) -> Any:
+        return self._reader.batch
 
     def batch_spec(self) -> Any:
         return self._reader.batch if self._spec is None else self._spec

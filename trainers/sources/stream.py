@@ -209,8 +209,11 @@ class StreamSource(Source):
         self.length = batches.length(epochs.current) or self.length
         if epochs.pipeline and epochs.pipeline.is_endless:
             self.length = math.inf
-        for message in diagnosis.hazards(epochs, reader):
+        for message in diagnosis.hazards(epochs):
             self._tell(message)
+        if getattr(reader, "is_in_turn", False) and diagnosis.IN_TURN not in self._told:
+            self._told.add(diagnosis.IN_TURN)
+            self._listener.say(diagnosis.IN_TURN)
 
     def _close(self) -> None:
         self._reader.close()
@@ -235,7 +238,7 @@ class StreamSource(Source):
             self._listener.warn(message)
 
     def _report_difference(self) -> None:
-        reason = diagnosis.reason_for_chance(self.epochs, self._reader)
+        reason = diagnosis.reason_for_chance(self.epochs)
         if reason := reason or diagnosis.DISTURBED * self._is_disturbed:
             self._tell(f"The data at step {self._step} is not what it was before. {reason}")
         else:
@@ -381,6 +384,7 @@ class StreamSource(Source):
     def _check(self, notes: dict[str, Any], same: bool, length: float | None) -> None:
         pipeline = self.epochs.pipeline
         was = self.taken if self.between_epochs and "first" in notes else notes.get("length")
+        was = None if notes.get("any_length") else was
         # A function's epochs, and those that are filtered, may each have another length.
         is_fixed = not self.epochs.is_function and pipeline and pipeline.has_fixed_length
         is_declared = batches.length(self.epochs.current) is not None

@@ -241,3 +241,16 @@ def _entries(state: bytes, containing: bytes = b"") -> Iterator[tensor_pb2.Varia
 
 def _keys(entry: tensor_pb2.VariantTensorDataProto) -> list[bytes]:
     return [key.rpartition(b":")[2] for key in entry.metadata.split(b"@@")[1:]]
+
+
+def undistributed(data: Any) -> Any:
+    """For a distributed dataset, this process's batches. Anything else stays as it is."""
+    if not isinstance(data, tf.distribute.DistributedDataset):
+        return data
+    if (dataset := getattr(data, "_original_dataset", None)) is not None:
+        return dataset
+    (dataset,), replicas = data._datasets, len(data._strategy.extended.worker_devices)
+    if replicas == 1:
+        return dataset
+    # Each of a function's batches is meant for one replica.
+    return dataset.rebatch(replicas * tf.nest.flatten(next(iter(dataset)))[0].shape[0])

@@ -10,6 +10,7 @@ import numpy as np
 from checkpointing import CheckpointError
 from checkpointing.internal import is_plain, pack, unpack
 from summaries.internal import MASK, mask_secrets
+from trainers.watch.clocks import Clocks
 from trainers.watch.digests import is_array
 from trainers.watch.objects import Originals
 from trainers.watch.places import Place
@@ -46,6 +47,7 @@ class Watch:
     ) -> None:
         self._given, self._shared = (list(places), owner, skip, known), shared
         self.changed: set[str] = set()
+        self.clocks = Clocks()
         self._first: dict[str, Any] = {}
         self._had: set[str] = set()
         self.take_stock()
@@ -128,6 +130,8 @@ class Watch:
     def _copy(self, label: str, value: Any) -> dict[str, Any] | None:
         originals = self.originals
         in_place = value is originals.by_label.get(label, ABSENT)
+        if reading := self.clocks.save(label, value):
+            return reading
         if isinstance(value, ATOMS) and not isinstance(value, np.generic):
             return {"atom": value}
         if not originals.is_inside(label, value):
@@ -146,7 +150,7 @@ class Watch:
         elif "objects" in copy:
             value = originals.inflate(unpack(copy["objects"], None, fill=False), original)
         else:
-            value = copy["atom"]
+            value = self.clocks.load(label, copy) if "clock" in copy else copy["atom"]
         if value is not live and value is not ABSENT:
             prefix, _, name = label.rpartition(".")
             if (place := originals.places.get(label)) and place.set:

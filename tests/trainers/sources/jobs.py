@@ -340,7 +340,7 @@ JOBS = {
         lambda: shuffled().repeat().map(generator_noise()).prefetch(3).take(5),
         EXACT,
     ),
-    "PyDataset that draws in threads": (lambda: Sequence(noisy=True, workers=2), "worker threads"),
+    "PyDataset that draws in threads": (lambda: Sequence(noisy=True, workers=2), EXACT),
     "loader without a seed": (Unseeded, UNSAVED),
     "loader that counts afterwards": (CountsAfterwards, UNSAVED),
     "function of one stream": (function_of_one_stream, UNSAVED),

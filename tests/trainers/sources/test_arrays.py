@@ -226,7 +226,7 @@ def test_a_memory_map_of_a_terabyte_is_read_by_the_batch(tmp_path):
 
 def test_a_worker_reads_only_its_own_rows():
     ids = np.arange(1, 11)
-    source = open_source(
+    source = indexed.ArraySource(
         Arrays(ids, 4, shuffle=False), 0, None, lambda size: slice(size // 2, size)
     )
     source.prepare()

@@ -1,0 +1,212 @@
+"""Lets each worker of a job have rows of its own.
+
+Workers whose first batches are the same read the same global batches. Otherwise each step's global
+batch is made of one batch from each worker that still has one, so the engine sees no difference.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from trainers.errors import TrainingError
+from trainers.sources.base import Cursor, Listener, OwnRows, Position, Source
+from trainers.sources.batches import fingerprint
+
+_OWN = "each worker's own"
+
+
+class Workers(Protocol):
+    """The processes that read the data. Each must make the same calls in the same order."""
+
+    own_rows: OwnRows | None
+
+    @property
+    def rank(self) -> int: ...
+    def highest(self, *values: int) -> tuple[int, ...]: ...
+    def exchange(self, value: Any) -> list[Any]: ...
+
+
+def differ(workers: Workers, batch: Any) -> bool:
+    return len(set(workers.exchange(fingerprint(batch)))) > 1
+
+
+def joined(workers: Workers, batch: Any, like: Any) -> Any:
+    """The batches of all workers as one. A worker that has run out gives None."""
+    own = () if batch is None else tf.nest.flatten(batch, expand_composites=True)
+    everyones = workers.exchange([None if x is None else x.numpy() for x in own])
+    parts = (
+        [None if array is None else tf.constant(array) for array in arrays]
+        for arrays in everyones
+        if arrays
+    )
+    batches = [tf.nest.pack_sequence_as(like, x, expand_composites=True) for x in parts]
+    try:
+        return tf.nest.map_structure(_concat, *batches)
+    except tf.errors.InvalidArgumentError:
+        raise TrainingError(
+            "The workers' batches differ in more than their number of rows.",
+            "Pad them to one shape, or make them ragged.",
+        ) from None
+
+
+def _concat(*parts: Any) -> Any:
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(parts))
+    return parts[0] if parts[0] is None or parts[0].shape.rank == 0 else tf.concat(parts, 0)
+
+
+def any_size(spec: Any) -> Any:
+    """The specs of batches like one, with any number of rows."""
+
+    def relax(part: Any) -> Any:
+        part = tf.type_spec_from_value(part) if tf.is_tensor(part) else part
+        is_dense = isinstance(part, tf.TensorSpec) and part.shape.rank
+        return tf.TensorSpec([None, *part.shape[1:]], part.dtype) if is_dense else part
+
+    return tf.nest.map_structure(relax, spec)
+
+
+class Shards(Source):
+    """Surrounds the source of one worker.
+
+    Args:
+        open_local: Makes that source, given which rows of a batch it has to read.
+    """
+
+    def __init__(
+        self, open_local: Callable[[OwnRows], Source], workers: Workers, listener: Listener
+    ) -> None:
+        super().__init__(listener)
+        self._workers, self._local = workers, open_local(self._rows)
+        self.kind, self.length = self._local.kind, self._local.length
+        self._is_own: bool | None = None  # Until the first batches have been compared.
+        self._batch: Any = None
+
+    runs_python = property(lambda self: self._local.runs_python)
+    shared = property(lambda self: self._local.shared)
+    generators = property(lambda self: self._local.generators)
+    in_use = property(lambda self: self._local.in_use)
+    places = property(lambda self: self._local.places)
+    is_behind = property(lambda self: self._local.is_behind)
+    is_paused = property(lambda self: self._local.is_paused)
+    epochs = property(lambda self: self._local.epochs)
+
+    def take_turns(self) -> None:
+        self._local.take_turns()
+
+    def disturb(self) -> None:
+        self._local.disturb()
+
+    def verify(self) -> None:
+        self._local.verify()
+
+    def pause(self) -> None:
+        self._local.pause()
+
+    def example(self) -> Any:
+        return self._local.example()
+
+    def batch_spec(self) -> Any:
+        spec = self._local.batch_spec()
+        return any_size(spec) if self._has_own_rows() else spec
+
+    def prepare(self) -> None:
+        if not self._is_own or self.between_epochs:
+            self._local.prepare()
+            self._follow()
+        self._local.catch_up()
+        self._has_own_rows()
+
+    def peek(self) -> Any:
+        self.prepare()
+        local = self._local
+        if self._is_own and self._batch is None:
+            own = None if local.between_epochs else local.peek()
+            self._batch = joined(self._workers, own, local.example())
+        return self._batch if self._is_own else local.peek()
+
+    def take(self, count: int) -> Iterator:
+        if not self._is_own:
+            yield from self._local.take(count)
+            self._follow()
+        while self._is_own and count and not self.between_epochs:
+            yield self.peek()
+            list(self._local.take(1))
+            self._batch, self.taken, count = None, self.taken + 1, count - 1
+            self.between_epochs = not self._workers.highest(not self._local.between_epochs)[0]
+            self.length = self.taken if self.between_epochs else self.length
+
+    def cursor(self, count: int) -> Cursor | None:
+        return None if self._is_own else self._local.cursor(count)
+
+    def advance(self, count: int, value: Any, more: bool) -> None:
+        self._local.advance(count, value, more)
+        self._follow()
+
+    def catch_up(self) -> None:
+        self._local.catch_up()
+        if not self._is_own:
+            self._follow()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() if self._is_own else self._local.state_dict()
+
+    def seek(self, record: dict[str, Any]) -> None:
+        self._batch, self._step = None, record.get("step", 0)
+        if record["source"]["kind"] == _OWN:
+            self._go_to(Position(**record["position"]), record["source"])
+        else:
+            self._local.seek(record)
+            self._follow()
+
+    def _notes(self) -> dict[str, Any]:
+        return {"kind": _OWN, "workers": self._workers.exchange(self._local.state_dict())}
+
+    def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
+        was, now = len(notes["workers"]), len(self._workers.exchange(None))
+        if was == now:
+            self._local.seek(notes["workers"][self._workers.rank] | {"step": self._step})
+        else:  # The shards are others, so the rest of the epoch cannot be found.
+            self._listener.data_has_changed(f"the data had {was} shards, and now has {now}")
+            position = position._replace(ended=True)
+            self._local.seek({"position": position._asdict(), "source": {"kind": self.kind}})
+        self.epoch, self.taken, self.between_epochs = position
+        self._is_own = True
+
+    def _has_own_rows(self) -> bool:
+        if self._is_own is None:
+            self._is_own = differ(self._workers, self._local.example())
+        return self._is_own
+
+    def _rows(self, size: int) -> slice:
+        own_rows = self._workers.own_rows
+        return slice(size) if self._is_own or not own_rows else own_rows(size)
+
+    def _follow(self) -> None:
+        local = self._local
+        self.epoch, self.taken, self.between_epochs = local.epoch, local.taken, local.between_epochs
+        self.length = self.length if self._is_own else local.length
+
+
+class JoinedPass:
+    """One pass of an Evaluator over data of which each worker has its own."""
+
+    room, runs_python = 2**62, False
+
+    def __init__(self, local: Any, workers: Workers) -> None:
+        self._local, self._workers, self._like = local, workers, local.peek()
+        self.taken, self.between_epochs = 0, False
+
+    def batch_spec(self) -> Any:
+        return any_size(self._local.batch_spec())
+
+    def take(self, count: int) -> Iterator:
+        while count and not self.between_epochs:
+            own = next(iter(list(self._local.take(1))), None)
+            yield joined(self._workers, own, self._like)
+            self.taken, count = self.taken + 1, count - 1
+            self.between_epochs = not self._workers.highest(not self._local.between_epochs)[0]
+
+    def cursor(self, count: int) -> None:
+        """A pass is read in Python."""

@@ -3,14 +3,16 @@
 Importing `trainers` notes the state of Python's and NumPy's global generators, and changes neither.
 """
 
+import importlib
 import json
 import os
 import random
+import sys
 from typing import Any
 
 import numpy as np
 
-NAME = "draws.json"
+NAME, _OF_TORCH = "draws.json", "draws-torch.json"
 
 
 def _states() -> bytes:
@@ -31,7 +33,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def restore_draws(logdir: str | os.PathLike[str]) -> None:
-    """Puts `random` and `np.random` where they were when the run in `logdir` first started.
+    """Puts `random`, `np.random` and PyTorch where they were at the first start of a run.
 
     Call it right after importing `trainers`. A script that has no seed then draws the same split,
     data and constants again. It does nothing if that run has not started yet.
@@ -46,6 +48,8 @@ def restore_draws(logdir: str | os.PathLike[str]) -> None:
         (version, words, gaussian), numpy = json.loads(content)
         np.random.set_state(numpy)
         random.setstate((version, tuple(words), gaussian))
+        if seed := folder.read(_OF_TORCH):
+            importlib.import_module("torch").manual_seed(int(seed))
     except (LookupError, OverflowError, TypeError, ValueError):
         raise ValueError(f"{folder}/{NAME} is damaged, so the run's draws are lost.") from None
     _at_import = content
@@ -57,9 +61,16 @@ def moved_since_import() -> list[str]:
     return [repr(now) for before, now in pairs if now != before][::-1]
 
 
+def numpy_is_seeded() -> bool:
+    """`np.random.seed` drops the entropy that the generator has started from."""
+    return np.random.get_bit_generator().seed_seq is None
+
+
 def keep(folder: Any) -> None:
     """Writes the noted states into the `RunFolder` of a run that starts."""
     folder.write(NAME, _at_import)
+    if torch := sys.modules.get("torch"):
+        folder.write(_OF_TORCH, str(torch.initial_seed()).encode())
 
 
 def differ_from(folder: Any) -> bool:

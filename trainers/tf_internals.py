@@ -1,6 +1,7 @@
 """The private names of TensorFlow and Keras that the Trainer needs. Each is under a test."""
 
 import contextlib
+import functools
 import inspect
 import random
 import re
@@ -196,6 +197,19 @@ def compiled_with(model: keras.Model) -> dict[str, Any]:
     weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
     given = {"loss": getattr(model, "loss", None), "loss_weights": weights}
     return given | {"metrics": given_metrics(model)} if getattr(model, "compiled", False) else {}
+
+
+def after_building_metrics(model: keras.Model, then: Callable[[], None]) -> None:
+    """Calls `then` whenever a compiled model has made those of its metrics that it still lacks."""
+
+    def build(part: Any, *args: Any, **kwargs: Any) -> None:
+        del vars(part)["build"]
+        part.build(*args, **kwargs)
+        then()
+
+    for part in (model._compile_loss, model._compile_metrics):
+        if part is not None and not part.built:
+            vars(part)["build"] = functools.partial(build, part)
 
 
 def wrapped_arguments(loss: keras.Loss | keras.Metric) -> dict[str, Any]:

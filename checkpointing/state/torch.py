@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from checkpointing.errors import CheckpointError
 from checkpointing.format import dtypes
 from checkpointing.format.encoding import Tags
 from checkpointing.state.frameworks import Kind
@@ -61,7 +62,14 @@ def is_storable(tensor: Any) -> bool:
 
 
 def signature(tensor: Any) -> Hashable:
-    return tensor.dtype, tensor.shape, _order(tensor), tensor.device, tensor.requires_grad
+    return (
+        tensor.dtype,
+        tensor.shape,
+        _order(tensor),
+        tensor.device,
+        tensor.requires_grad,
+        tensor.is_leaf,
+    )
 
 
 def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
@@ -76,6 +84,7 @@ def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
     if dtype.isbuiltin != 1:
         rows = rows.view(getattr(torch, _INTEGERS[dtype.itemsize]))
     tags: Tags = {"device": str(first.device)} | ({"grad": True} if first.requires_grad else {})
+    tags |= {} if first.is_leaf else {"graph": True}
     if order := _order(first):
         tags["order"] = list(order)
     return rows.numpy(force=True).view(dtype), tags
@@ -94,7 +103,17 @@ def make(array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
         tensor = torch.empty_permuted(tensor.shape, tags["order"], dtype=tensor.dtype).copy_(tensor)
     if not tags.get("on_host"):
         tensor = tensor.to(like.device if is_tensor(like) else _present(tags.get("device", "cpu")))
+    if tags.get("graph"):  # Unlike a leaf, it may be added to in place.
+        tensor.requires_grad_().register_hook(_refuse_backward)
+        return tensor.clone()
     return tensor.requires_grad_() if tags.get("grad") else tensor
+
+
+def _refuse_backward(gradient: Any) -> None:
+    raise CheckpointError(
+        "A backward pass has reached a tensor that was restored without its graph.",
+        "Use up each graph before a save, as by ending the epoch after the update, or detach it.",
+    )
 
 
 def leaves(value: Any) -> None:

@@ -61,6 +61,9 @@ class Block:
         # A script that seeds only NumPy or Python must still get other draws for another seed.
         moved = draws.moved_since_import()
         self._passes.seed = derive_seed(*moved[:1]) if given is None else given
+        self._passes.scripts_seed = (
+            self._passes.seed if given is None and draws.numpy_is_seeded() else None
+        )
         run.is_seeded = given is not None or bool(moved) or self._framework == "jax"
         state.own |= {"writer": run.writer, "eval_writer": run.eval_writer}
         self._writers = {run.writer} if any(side.logs for side in self._sides) else set()
@@ -128,9 +131,13 @@ class Block:
         state, sides, inventory = self._state, self._sides, Inventory(self._state)
         if earlier := lineage.earlier_call(options.family, state.holders(), every=True):
             return earlier.folder.location
-        entries = identify.describe_loop(Script(frame), state, sides)
-        identity = Identity(entries, identify.start_of(inventory, sides, settings["seed"]))
-        choices = [settings, [side.settings(inventory) for side in sides]]
+        entries = identify.describe_loop(script := Script(frame), state, sides)
+        identity = Identity(entries, identify.start_of(inventory, sides, script.scope.values()))
+        choices = [
+            settings,
+            draws.moved_since_import()[:1] * draws.numpy_is_seeded() * (settings["seed"] is None),
+            [side.settings(inventory) for side in sides],
+        ]
         return naming.fill_in(options.logdir or "", identity, choices)
 
     # The loops.
@@ -197,8 +204,12 @@ class Block:
             with self._failing():
                 loop.enter_context(driver.running(follows=follows))
                 done = finished_epochs(self._passes) if call == "run.epochs" else run.progress.step
-                if done and not run.is_over:
-                    frames.advance_enumerates(done, frame)
+                line = driver.line_of_exit()
+                if done and (line or not run.is_over):
+                    frames.advance_enumerates(done - bool(line), frame)
+                if line:  # A finished run leaves its loop where it did the first time.
+                    frames.jump(frame, line)
+                    yield done - (call == "run.epochs")
                 yield from each(driver)
                 self._leave_loop(by_break=False)
         except GeneratorExit:
@@ -221,7 +232,7 @@ class Block:
 
     def _leave_loop(self, *, by_break: bool) -> None:
         if (driver := self.running) and not self.error:
-            if by_break:
+            if by_break and not self.run.progress.stopped_by:
                 driver.end_epoch(ends_run=True)
             self._close_loop(None)
             self.finished = True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -10,6 +11,8 @@ from checkpointing import CheckpointError
 from checkpointing.internal import Entry, Inventory, is_state
 from trainers.errors import TrainingError
 from trainers.frameworks import is_a
+from trainers.own import hazards
+from trainers.own.links import find_links, restore_links
 from trainers.own.script import Script, keep_names, local_place
 from trainers.own.side import Side
 from trainers.own.state import FOUND, State
@@ -122,12 +125,34 @@ class Carried:
         saved = self._watch.state_dict(self._labels.keys())
         self._refuse(saved.pop("lost"))
         indices = {x.label: index_of(x.get()) for x in self._iterators() if has_index(x.get())}
-        return saved | {"rebound": rebound, "indices": indices}
+        values = {k: x for k, x in self._watch.values().items() if k in saved["values"]}
+        variables = {place.label for _, place in self._variables + self._inner}
+        return saved | {
+            "rebound": rebound,
+            "indices": indices,
+            "links": find_links(values, variables),
+        }
+
+    def make_room(self, saved: Mapping[str, Any]) -> None:
+        """Keeps a restore from filling the first pytrees, which other variables may still hold."""
+        for key in self._entries.keys() & saved["rebound"]:
+            self._state.given[key] = sys.modules["jax"].tree.map(
+                lambda x: x, self._state.given[key]
+            )
+
+    def live_graphs(self) -> set[int]:
+        """Of the tensors that the loop may yet read."""
+        unread = {
+            x.label for name, x in self._variables if name not in self._needed and len(x.code) < 2
+        }
+        values = (x for label, x in self._watch.values().items() if label not in unread)
+        return hazards.live_graphs(values) if "torch" in sys.modules else set()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """To be called once the state has been restored."""
         self._watch.notice()
         self._watch.load_state_dict(saved)
+        restore_links(saved["links"], self._watch.values(), self._watch.originals.places)
         for key in self._entries.keys() & saved["rebound"]:
             self._entries[key][0].set(self._state.given[key])  # type: ignore[misc]
         for place in self._iterators():
@@ -149,17 +174,24 @@ class Carried:
                     continue
             elif label in inner and is_remade:
                 continue
+            if _has_own_state(values[label]):
+                raise TrainingError(
+                    f"The loop puts a new {type(values[label]).__name__} into "
+                    f"{names.get(label, label)}, which a restart would not make.",
+                    "Make it before the loop, or in each epoch.",
+                )
             codes = {code for _, x in self._inner for code in x.code}
             codes |= {code for place in self.places for code in place.code}
             refuse_lost("The loop", [names.get(label, label.rpartition(":")[2])], codes)
         for place in (x for x in self._iterators() if not has_index(x.get())):
             raise TrainingError(
                 f"The loop reads an iterator of its own ({place.name}), which cannot be saved.",
-                "Give it to run.batches, alone or in a zip, or index a list by run.step.",
+                "Give it to run.batches itself, and break where an epoch ends. Or index a list by "
+                "run.step.",
             )
 
     def _iterators(self) -> Iterator[Place]:
-        """Those that the loop takes items from with `next`, across its rounds."""
+        """Those that the loop takes items from, across its rounds."""
         names = {place.label: name for name, place in self._variables}
         for place in [*self.places, *(x for _, x in self._inner)]:
             value, name = place.get(), names.get(place.label)
@@ -168,8 +200,8 @@ class Carried:
             )
             is_live = name is None or name in self._script.carried or name in self._needed
             is_data = value is self._data or self.label_of(value) in self._state.sources
-            is_read = "next" in place.names and not belongs_to_process(value)
-            if is_opaque and is_live and is_read and not is_data:
+            is_read = "next" in place.names or name in self._script.carried
+            if is_opaque and is_live and is_read and not (is_data or belongs_to_process(value)):
                 yield place
 
     def _filtered(self, place: Place) -> Place:
@@ -202,8 +234,10 @@ class Carried:
                     for name, x in self._variables
                     if x.get() is value and name in self._script.assigned
                 ]
-                if len(holders := [x for x in holders if x.name == key] or holders) == 1:
-                    entries[key] = holders[0], value
+                if holders:  # Of several, such as a moving average, the first to be assigned.
+                    order = [key, *self._script.assigned_in_order]
+                    names = {id(place): name for name, place in self._variables}
+                    entries[key] = min(holders, key=lambda x: order.index(names[id(x)])), value
         return entries
 
     def _find(self, places: list[Place]) -> None:

@@ -1,7 +1,6 @@
 """Drives one outer loop of the user's: it hands out epochs and batches, and acts between them."""
 
 import contextlib
-import math
 import sys
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,20 +10,19 @@ from typing import Any
 from summaries import SummaryWriter
 from trainers.errors import TrainingError
 from trainers.frameworks import is_a
-from trainers.own import results
+from trainers.own.hazards import Entanglement
 from trainers.own.keeper import Keeper
+from trainers.own.logbook import Logbook
 from trainers.own.passes import Passes
 from trainers.own.script import Script, can_skip_rounds
 from trainers.own.side import Side
 from trainers.own.state import State
-from trainers.run.console import format_results
 from trainers.run.progress import Phase
 from trainers.run.run import Run
 from trainers.run.schedule import LOOP_SECONDS
 from trainers.run.signals import Abandoned
 from trainers.seeding import derive_seed, global_generators, seed_generators
 from trainers.watch import frames
-from trainers.watch.generators import global_generators as used_generators
 
 
 class Driver:
@@ -49,19 +47,21 @@ class Driver:
     ) -> None:
         self._run, self._state, self._sides, self.frame = run, state, sides, frame
         self._passes = passes
-        self._writers = writers
-        self._keeper = Keeper(run, passes, state, sides, Script(frame))
+        self._writers, self._script = writers, (script := Script(frame))
+        self._exits = script.exits
+        self._entanglement: Entanglement | None = None
+        self._unchecked: list[Any] = []
+        self._graphs: set[int] = set()
+        self._keeper = Keeper(run, passes, state, sides, script)
         self._generators = global_generators()
         self._sides_that_seed = [side for side in sides if side.has_generators]
-        self._rows: list[results.Row] = []
-        self._row: results.Row = {}
-        self._evaluation: dict[str, float] = {}
+        self._logbook = Logbook(run, self._keeper)
         self._muting, self._audit = contextlib.ExitStack(), contextlib.ExitStack()
         self.step = self._first_step = self._passes_in_epoch = 0
         self.in_pass = self._in_step = self._in_epoch = self._is_cut = self._may_save = False
-        self._is_unsaved = self._has_ranked = False
-        self._flushed_at = self._flush_at = 0.0
-        self._stopping = self._has_stepped = self._draws = False
+        self._is_unsaved = self._has_no_end = False
+        self._flush_at = 0.0
+        self._stopping = self._has_stepped = False
         self._token: object = None  # Stands for the pass under way.
 
     @contextlib.contextmanager
@@ -71,7 +71,6 @@ class Driver:
         keeper.start(follows=follows)
         self._first_step = run.progress.step
         self._show_step(run.progress.step - (self._passes.taken if keeper.pending else 0))
-        self._draws = bool(used_generators(used_in=keeper.carried.places))
         for side in self._sides:
             side.follow(keeper.carried.datasets)
         if run.is_over and not run.is_past:
@@ -88,10 +87,19 @@ class Driver:
             finally:
                 keeper.leave(finished=finished)
         self._reseed("end", self.step)
-        if self.step > self._first_step and run.options.keep.metric and not self._has_ranked:
+        if (
+            self.step > self._first_step
+            and run.options.keep.metric
+            and not self._logbook.has_ranked
+        ):
             run.console.say(
                 f"run.log_eval was given no {run.options.keep.metric!r} to rank checkpoints by."
             )
+
+    def line_of_exit(self) -> int | None:
+        """That of the `break` or `return` which has ended the run, if falling out would differ."""
+        index = (self._run.progress.stopped_by or "").partition(" ")[2]
+        return self._exits[int(index)] if index and int(index) < len(self._exits) else None
 
     # Epochs.
 
@@ -111,16 +119,20 @@ class Driver:
                 "not come to run.batches again in that epoch.",
                 "Check for the end of training after the inner loop, not before it.",
             )
-        if not self._passes_in_epoch and (self._row or self._evaluation or not ends_run):
+        if not self._passes_in_epoch and (
+            self._logbook.row or self._logbook.evaluation or not ends_run
+        ):
             self._show_step(self.step + 1)  # An epoch without batches is one step.
             self._finish_step()
         if self._stopping:
             self._halt()
         if run.options.cadence.log_every is None:
-            self._write_summary()
+            self._logbook.write_summary()
         passes.between_epochs, self._in_epoch = True, False
         if ends_run:
             run.progress.stopped_by = "break"
+            if self.frame.f_lineno in self._exits:
+                run.progress.stopped_by += f" {self._exits.index(self.frame.f_lineno)}"
         self._is_unsaved = True
         self._act(is_due=run.options.cadence.save_every is None or passes.needs_opening)
         keeper.opening = (
@@ -166,21 +178,23 @@ class Driver:
         callers = list(frames.callers(sys._getframe()))
         inside = callers[: callers.index(self.frame)] if self.frame in callers else []
         label = keeper.carried.label_of(data)
+        self._has_no_end = isinstance(data, Iterator) and bool(label or is_outer)
         self.in_pass, self._passes_in_epoch = True, self._passes_in_epoch + 1
         is_plain = self.frame in callers and can_skip_rounds(callers[0])
         self._may_save = self._passes_in_epoch == 1 and is_plain
-        if keeper.pending:
-            self._evaluation.clear()
         self._write_evaluation()
-        source = passes.open(data, label, takes_turns=self._draws)
+        source = passes.open(data, label, takes_turns=self._script.draws)
         self._state.sources = [*passes.kept]
         is_static = passes.is_planned or (
             is_a(data, "tensorflow.data.Dataset") and not source.places
         )
         if self._passes_in_epoch == 1:
-            passes.needs_opening = not (isinstance(data, range) or (label and is_static))
+            is_fixed = isinstance(data, range) or (label and is_static)
+            passes.needs_opening = not is_fixed or self._script.has_branched
         keeper.carried.enter_pass(inside if self._may_save else [], data)
         self._has_stepped = bool(keeper.pending)
+        if not passes.is_planned:  # A list must be restored first, as the loop may shuffle it.
+            passes.find_place()
         if source.is_behind:  # Reading up to there may repeat changes to the loop's values.
             saved = None if keeper.pending else keeper.carried.state_dict()
             with run.signals.abandoning():
@@ -191,18 +205,21 @@ class Driver:
                 keeper.carried.load_state_dict(saved)
         if keeper.pending:
             keeper.finish_resume()
+            passes.find_place()
             self._muting.close()
-            self._row = {}
+            self._logbook.row = {}
             self._show_step(run.progress.step)
             if not is_outer:
                 frames.advance_enumerates(passes.taken, callers[0])
+        self._graphs = keeper.carried.live_graphs() if run.folder and self._may_save else set()
+        self._unchecked = [data] if run.folder and passes.draws and not passes.is_planned else []
         return source
 
     def _close_pass(self) -> None:
         self._token, self.in_pass = None, False
         self._keeper.carried.leave_pass()
         self._passes.close()
-        self._flush()
+        self._logbook.flush()
         self._reseed("after", self.step)
 
     def settle(self, *, force: bool = False) -> None:
@@ -218,6 +235,8 @@ class Driver:
     def _begin_step(self) -> None:
         self._in_step = self._has_stepped = True
         self._show_step(self.step + 1)
+        if self._unchecked:
+            self._entanglement = Entanglement(self._unchecked.pop(), self._state.holders())
         if self._passes.draws:
             self._reseed("update", self.step)
         elif self._sides_that_seed:  # A checkpoint has the global generators, which saves time.
@@ -229,24 +248,36 @@ class Driver:
     def _finish_step(self) -> None:
         run, was_first = self._run, self.step == self._first_step + 1
         self._in_step, self._is_unsaved = False, True
-        self._rows.append(self._row)
-        self._row = {}
+        self._logbook.end_step()
+        if self._entanglement:
+            self._check_data(self._entanglement.reason())
         if was_first:
             self._audit.close()
             if run.checkpoints.folder and self._may_save and self.in_pass:
                 self._keeper.carried.state_dict()  # What cannot be saved is refused now.
         if self.step - 1 == run.checkpoints.saved_step and run.checkpoints.folder:
             telltale = self._keeper.telltale()
-            self._flush()
+            self._logbook.flush()
             run.journal.add("state", self.step, {key: [x] for key, x in telltale.items()})
         if self.in_pass:
             self._passes.move_on()
         every = run.options.cadence.log_every
         if every and self.step % every == 0:
-            self._write_summary()
-        if self._evaluation or self.step == run.stages.target.steps:
-            self._flush()
+            self._logbook.write_summary()
+        if self._logbook.evaluation:
             self._write_evaluation()
+        if self.step == run.stages.target.steps:
+            self._logbook.flush()
+
+    def _check_data(self, reason: str | None) -> None:
+        """Data that depends on the steps can be read again only along with them."""
+        self._entanglement = None
+        if reason and self._has_no_end:
+            raise TrainingError(
+                f"The data is an iterator that {reason}, so a restart could not find its place.",
+                "Give it a generator of its own, or make the batch in the loop, under run.steps.",
+            )
+        self._may_save &= not reason
 
     def _needs_a_look(self) -> bool:
         run, every = self._run, self._run.options.cadence.save_every
@@ -274,84 +305,36 @@ class Driver:
         if self._is_cut:
             self.settle()
         if takes := self._in_step or (self._in_epoch and not self._passes_in_epoch):
-            for name, value in values.items():
-                self._row.setdefault(name, []).append(results.hold(name, value))
+            self._logbook.log(values)
         return takes
 
     def log_eval(self, values: dict[str, float]) -> None:
         self.settle()
-        self._evaluation |= values
+        self._logbook.evaluation |= values
         if not self._in_step and self._passes_in_epoch:
             self._write_evaluation()
 
     def _write_evaluation(self) -> None:
-        run, values, self._evaluation = self._run, self._evaluation, {}
-        if values and not self._stopping:
-            run.add_evaluation((run.progress.eval or {}) | values)
-            run.eval_writer.scalars(values, step=self.step)
-            self._keeper.note_weights()
-            run.console.say(f"step {self.step}  eval: {format_results(values)}")
-            if not self._is_unsaved and run.checkpoints.saved_step == self.step:
-                run.checkpoints.add_metrics(values | self._ranking())
-
-    def _flush(self) -> None:
-        """Counts the finished steps. This is where the loop waits for its device."""
-        run, rows, self._rows, now = self._run, self._rows, [], time.monotonic()
-        if not rows:
-            return
-        for count, values in results.blocks(rows):
-            self._check(values)
-            run.add_steps(count, values, ())
-        if self._flushed_at:
-            run.clock.record_loop(len(rows), now - self._flushed_at)
-        run.clock.note_training()
-        self._flushed_at, run.progress.phase = now, Phase.REPORTED
-        target, passes = run.stages.target, self._passes
-        last = target.steps or (passes.length and target.last_step(self.step, passes))
-        run.console.show_steps(self.step, last or None, run.progress.summary())
-
-    def _write_summary(self) -> None:
-        self._flush()
-        if self._run.progress.totals:
-            self._run.write_summary(self._run.progress.summary())
-            self._run.progress.record_report(logged=True, stopped_by=None)
-
-    def _check(self, values: Mapping[str, list[float]]) -> None:
-        """Infinity alone is no error, since loss scaling may have skipped that update."""
-        run = self._run
-        for name, column in values.items():
-            if not math.isfinite(sum(column)):
-                if (index := next((i for i, x in enumerate(column) if x != x), None)) is not None:
-                    step = run.progress.step + index + 1
-                    error = run.non_finite(
-                        f"The loop logged nan for {name!r} at step {step}.", step, name
-                    )
-                    error.remedy += " If that value is meant, log it with run.writer.scalar."
-                    raise error
-                self._keeper.check()
+        if self._stopping or self._keeper.pending:
+            self._logbook.evaluation.clear()
+        is_saved = not self._is_unsaved and self._run.checkpoints.saved_step == self.step
+        self._logbook.write_evaluation(is_saved=is_saved)
 
     # Saving and stopping.
-
-    def _ranking(self) -> dict[str, float]:
-        run, metric = self._run, self._run.options.keep.metric or ""
-        values = {f"eval/{k}": x for k, x in (run.progress.eval or {}).items()}
-        values |= run.progress.eval or {}
-        if not run.progress.totals or self._passes.between_epochs or run.is_over:
-            values |= {f"train/{k}": x for k, x in run.progress.summary().items()}
-        self._has_ranked |= metric in values
-        return {metric: values[metric]} if metric in values else {}
 
     def _act(self, *, is_due: bool, has_proof: bool = True) -> None:
         """Saves if that is due and possible here, and begins to stop if the run is asked to."""
         run, passes, every = self._run, self._passes, self._run.options.cadence.save_every
-        self._flush()
-        interruption, ranking = run.interruption(), self._ranking()
+        self._logbook.flush()
+        interruption, ranking = run.interruption(), self._logbook.ranking()
         self._flush_at = min(time.monotonic() + LOOP_SECONDS, run.clock.deadline)
         can_save = passes.between_epochs or (self._may_save and passes.taken > 0)
         since = run.checkpoints.saved_step or 0
         is_due |= bool(ranking) or bool(every and self.step // every > since // every)
         is_due |= run.is_over or interruption.ends_call or interruption.save_is_overdue
-        if is_due and can_save and self._is_unsaved:
+        if is_due and can_save and not passes.between_epochs and run.folder and not run.is_over:
+            can_save = self._keeper.carried.live_graphs() <= self._graphs
+        if is_due and (can_save or run.is_over) and self._is_unsaved:
             run.progress.phase = Phase.CONCLUDED if run.is_over else Phase.REPORTED
             if run.checkpoints.folder:
                 run.writer.global_step = run.eval_writer.global_step = self.step
@@ -370,7 +353,7 @@ class Driver:
 
     def _halt(self) -> None:
         run = self._run
-        self._flush()
+        self._logbook.flush()
         self._keeper.go_back()
         self._show_step(run.checkpoints.saved_step or 0)
         run.progress.step, run.progress.totals = self.step, {}

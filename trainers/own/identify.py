@@ -1,10 +1,13 @@
 """Describes what a loop of the user's own computes. There is no graph, so its code counts."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from checkpointing.internal import Entry, Inventory
+from trainers import draws
 from trainers.frameworks import is_a
 from trainers.own.script import Script
 from trainers.own.side import Side
@@ -12,8 +15,9 @@ from trainers.own.state import State, weights
 from trainers.run.identity import Start, measure
 from trainers.run.record import OWN
 from trainers.sources.arrays import Arrays
-from trainers.watch.code import outline_of
 from trainers.watch.description import Describer, Description, Parts
+from trainers.watch.digests import is_array
+from trainers.watch.outline import outline_of
 from trainers.watch.places import find
 from trainers.watch.values import is_helper
 
@@ -38,7 +42,15 @@ def describe_loop(script: Script, state: State, sides: Sequence[Side]) -> Descri
     # Starting weights may be random, and are judged by themselves.
     known |= dict.fromkeys(map(id, _weights_in(found) + _weights_in(inventory)), "a weight")
 
+    arrays = [x for x in weights(inventory, with_slots=False).values() if not is_a(x, "jax.Array")]
+    layouts = [{*x.state_dict()} for x in inventory.parts.values() if is_a(x, "torch.nn.Module")]
+    layouts = list(filter(None, layouts))
+
     def special(value: Any) -> str | Parts | None:
+        if isinstance(value, Mapping) and {*value} in layouts:
+            return "a copy of the weights"
+        if is_array(value) and id(value) not in known and _is_copy(value, arrays):
+            return "a weight"
         return next(filter(None, (side.describe(known, value) for side in sides)), None)
 
     parts |= {name: state.given[name] for name in state.watched}
@@ -53,16 +65,26 @@ def describe_loop(script: Script, state: State, sides: Sequence[Side]) -> Descri
     return describer.entries
 
 
-def start_of(inventory: Inventory, sides: Sequence[Side], seed: int | None) -> Start:
-    """JAX's arrays are left out, since they are never random and so are part of the description."""
-    arrays = weights(inventory, with_slots=False)
+def start_of(inventory: Inventory, sides: Sequence[Side], values: Iterable[Any]) -> Start:
+    """The weights that are not left to chance. `values` are the script's variables."""
+    generators = (x for x in values if isinstance(x, np.random.Generator))
+    entropies = [getattr(x.bit_generator.seed_seq, "entropy", 0) for x in generators]
+    has_drawn = bool(draws.moved_since_import()) and not draws.numpy_is_seeded()
+    is_fixed = not (has_drawn or any(isinstance(x, int) and x > 2**64 for x in entropies))
+    has_seed = any(side.seed() is not None for side in sides)
     measures = {
-        k: measure(x)
-        for k, x in arrays.items()
-        if not k.startswith(OWN) and not is_a(x, "jax.Array")
+        key: measure(array)
+        for key, array in weights(inventory, with_slots=False).items()
+        if not key.startswith(OWN)
+        if (is_fixed if isinstance(array, np.ndarray) or is_a(array, "jax.Array") else has_seed)
     }
     seeds = [each for side in sides for each in side.start_seeds(inventory)]
-    return Start(measures, seeds or ([] if seed is None else [seed]))
+    return Start(measures, seeds or [0])
+
+
+def _is_copy(value: Any, arrays: list[Any]) -> bool:
+    same = [x for x in arrays if type(x) is type(value) and x.shape == value.shape]
+    return any(0 != measure(x) == measure(value) for x in same if x.dtype == value.dtype)
 
 
 def _has_settings(key: str, inventory: Inventory) -> bool:

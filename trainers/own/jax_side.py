@@ -1,15 +1,17 @@
 """JAX's part of a loop of the user's own. Its randomness and its optimizers are plain values."""
 
 import inspect
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 
 from checkpointing.internal import Entry, Inventory
-from trainers.own.side import Side
+from trainers.own.side import Side, attribute
 from trainers.watch.code import package_of
 from trainers.watch.description import Parts
+from trainers.watch.places import Place
 
 
 class JaxSide(Side):
@@ -26,6 +28,17 @@ class JaxSide(Side):
 
     def is_described(self, key: str, inventory: Inventory) -> bool:
         return isinstance(inventory.objects.get(key), Entry)
+
+    def attributes(self, inventory: Inventory) -> Iterator[Place]:
+        """`model.eval()` sets some in Flax NNX."""
+        nnx = sys.modules.get("flax.nnx")
+        entries = {k: x.state_dict() for k, x in inventory.objects.items() if isinstance(x, Entry)}
+        for key, model in entries.items():
+            for path, module in (
+                nnx.iter_modules(model) if nnx and isinstance(model, nnx.Module) else ()
+            ):
+                plain = (name for name, x in vars(module).items() if isinstance(x, int | float))
+                yield from (attribute("/".join(map(str, (key, *path))), module, x) for x in plain)
 
 
 SIDE = JaxSide

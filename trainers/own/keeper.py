@@ -125,7 +125,9 @@ class Keeper:
         if not run.checkpoints.folder:
             return
         entries = identify.describe_loop(self._script, state, sides)
-        run.identity = Identity(entries, identify.start_of(inventory, sides, run.settings["seed"]))
+        run.identity = Identity(
+            entries, identify.start_of(inventory, sides, self._script.scope.values())
+        )
         if earlier:  # What its training has changed is not the script's doing.
             entries = as_given(entries, earlier.left, earlier.identity.entries)
             run.identity, (given, left, _) = Identity(entries, earlier.identity.start), earlier.more
@@ -172,6 +174,11 @@ class Keeper:
             )
         else:
             run.identity = dataclasses.replace(run.identity, start=old.start)
+        seeds = own["scripts_seed"], self._passes.scripts_seed
+        if seeds[0] != seeds[1] and not earlier and self._script.draws:
+            changes.append(
+                "the seed of NumPy, or what the script draws before its loop, has changed"
+            )
         given = own["settings"]
         self._new_settings = {
             k: (given[k], x) for k, x in self._given.items() if given.get(k, x) != x
@@ -237,6 +244,7 @@ class Keeper:
                 if own["optimizers"].get(key) != type(inventory.parts[key]).__name__
             ]
             skip += {*state} - {*own["parts"]} | {*own["parts"]} - {*state}
+        self.carried.make_room(own["carried"])
         run.checkpoints.restore(checkpoint, skip)
         self.carried.load_state_dict(own["carried"])
         set_states(global_generators(), own["generators"])
@@ -266,6 +274,7 @@ class Keeper:
         opening = self.opening if is_opened and not self.is_first_epoch else None
         own = {
             "seed": self._passes.seed,
+            "scripts_seed": self._passes.scripts_seed,
             "carried": carried,
             "generators": [] if self._passes.draws else get_states(global_generators()),
             "names": self.carried.names,

@@ -19,6 +19,7 @@ class Passes(Source):
 
     Attributes:
         seed: The run's.
+        scripts_seed: What that would be for a new run, if it comes from the seed of NumPy.
         current: The source of the pass under way.
         needs_opening: To make the latest pass's data again, the state must be as its epoch began.
         draws: Reading that data may move the global generators.
@@ -30,6 +31,7 @@ class Passes(Source):
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
         self.seed, self.needs_opening, self.draws = 0, False, False
+        self.scripts_seed: int | None = None
         self.current: Source | None = None
         self.kept: dict[str, Source] = {}
         self._count = 0
@@ -48,7 +50,7 @@ class Passes(Source):
             self.epoch, self.taken, self.between_epochs = self.epoch + 1, 0, False
 
     def open(self, data: Any, label: str | None, *, takes_turns: bool) -> Source:
-        """Starts a pass, or finds the one that a checkpoint was in. It reads nothing yet.
+        """Starts a pass, or the one that a checkpoint was in. It reads nothing yet.
 
         Args:
             label: That of the data, if the program has made it before the loop.
@@ -69,10 +71,15 @@ class Passes(Source):
                 source.take_turns()
         if label and label not in self.kept:
             self.kept[label] = source
-        if position := self._sought or self._saved.pop(label or "", None):
-            source.seek(position | {"step": self._step})
-        self.current, self._sought, self.draws = source, None, source.may_draw
+        self._sought = self._sought or self._saved.pop(label or "", None)
+        self.current, self.draws = source, source.may_draw
         return source
+
+    def find_place(self) -> None:
+        """Takes the open pass to its saved position, if it has one."""
+        position, self._sought = self._sought, None
+        if position and self.current:
+            self.current.seek(position | {"step": self._step})
 
     def close(self) -> None:
         """Ends the pass, also one that the loop has left early."""

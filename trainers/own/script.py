@@ -3,7 +3,7 @@
 import ast
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -11,8 +11,9 @@ from trainers.errors import TrainingError
 from trainers.frameworks import is_a
 from trainers.run.outside import may_be_state
 from trainers.watch import frames, liveness
-from trainers.watch.code import outline_of
 from trainers.watch.description import is_authored
+from trainers.watch.generators import global_generators
+from trainers.watch.outline import outline_of
 from trainers.watch.places import Place, find
 from trainers.watch.values import ABSENT
 
@@ -36,7 +37,10 @@ class Script:
         self._path = path = frames.path_to(frame) if path is None else path
         self._node: Any = path[-1] if path and isinstance(path[-1], ast.For | ast.With) else None
         statements = _without_target(self._node) if self._node else None
-        self.function = frames.as_function(statements, self.scope)
+        inner = (x for x in ast.walk(path[0]) if x is not path[0]) if path else ()
+        functions = (x for x in inner if isinstance(x, ast.FunctionDef | ast.Lambda))
+        shared = set().union(*map(liveness.loaded, functions))
+        self.function = frames.as_function(statements, self.scope, shared)
         self.assigned: set[str] = {*self.scope.own, *frame.f_code.co_names}
         self.carried: set[str] = set()
         self.read_later = self.assigned
@@ -59,6 +63,45 @@ class Script:
         if frame is self.frame and self._node in path:
             path = path[path.index(self._node) :]
         return liveness.exposed(liveness.rest(path), path[-1]) if path else set()
+
+    @property
+    def assigned_in_order(self) -> list[str]:
+        names = [x for x in ast.walk(self._node or ast.Pass()) if isinstance(x, ast.Name)]
+        names.sort(key=lambda name: (name.lineno, name.col_offset))
+        return [*(x.id for x in names if isinstance(x.ctx, ast.Store)), *sorted(self.assigned)]
+
+    @functools.cached_property
+    def exits(self) -> list[int]:
+        """The lines of the statements that leave the loop and skip code that its end leads to.
+
+        Raises:
+            TrainingError: One of them lies where a finished run cannot go straight to it.
+        """
+        node, lines = self._node, []
+        if not isinstance(node, ast.For):
+            return []
+        skips = any(not isinstance(x, ast.expr) for x in liveness.rest(self._path)[1:])
+        for exit, is_plain in _exits(node.body):
+            if node.orelse or (isinstance(exit, ast.Return) and (exit.value or skips)):
+                has_numbers = all(_method(call) != "batches" for call in _calls(node.iter))
+                if not (is_plain and has_numbers):
+                    raise TrainingError(
+                        f"Line {exit.lineno} leaves the loop in a way that a rerun cannot repeat.",
+                        "Use break, without an else on the loop, and return after the loop.",
+                    )
+                lines.append(exit.lineno)
+        return lines
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether its code calls functions of `random` or `np.random`."""
+        return bool(global_generators(used_in=find(self.function)))
+
+    @property
+    def has_branched(self) -> bool:
+        """Whether the loop has passed an `if` in this round. That may act only in some epochs."""
+        before = (x for x in getattr(self._node, "body", ()) if x.end_lineno < self.frame.f_lineno)
+        return any(isinstance(x, ast.If) for node in before for x in ast.walk(node))
 
     @property
     def data_names(self) -> set[str]:
@@ -93,7 +136,7 @@ def keep_names(places: list[Place], earlier: Mapping[str, str]) -> dict[str, str
     names: dict[str, str] = {}
     renamed = {}
     for place in (x for x in places if not x.owners and x.set):
-        outlines = (x for x in map(_outline, place.code) if place.name in x.names)
+        outlines = (x for x in map(outline_of, place.code) if place.name in x.names)
         keys = sorted(f"{outline.digest}/{outline.names.index(place.name)}" for outline in outlines)
         label = next((earlier[key] for key in keys if key in earlier), place.label)
         renamed[place.label] = label
@@ -102,9 +145,6 @@ def keep_names(places: list[Place], earlier: Mapping[str, str]) -> dict[str, str
         root = place.label.partition(".")[0].partition("[")[0]
         place.label = renamed.get(root, root) + place.label.removeprefix(root)
     return names
-
-
-_outline = functools.lru_cache(maxsize=1024)(outline_of)
 
 
 def can_skip_rounds(frame: FrameType) -> bool:
@@ -132,6 +172,21 @@ def local_place(scope: frames.Scope, name: str) -> Place:
     get = functools.partial(scope.get, name, ABSENT)
     code = frozenset([scope.frame.f_code])
     return Place(name, (), get, functools.partial(scope.__setitem__, name), code)
+
+
+def _exits(
+    statements: Iterable[ast.AST], is_plain: bool = True, may_break: bool = True
+) -> Iterator[tuple[ast.Break | ast.Return, bool]]:
+    """Those that leave a loop with this body, and whether each is inside nothing but `if`s."""
+    for node in statements:
+        if isinstance(node, ast.Return) or (may_break and isinstance(node, ast.Break)):
+            yield node, is_plain
+        elif not isinstance(node, ast.FunctionDef | ast.expr):
+            is_loop = isinstance(node, ast.For | ast.While)
+            inner = ast.iter_child_nodes(node)
+            yield from _exits(
+                inner, is_plain and isinstance(node, ast.If), may_break and not is_loop
+            )
 
 
 def _without_target(node: ast.For | ast.With) -> list[ast.stmt]:

@@ -1,6 +1,7 @@
 """What a loop of the user's own needs of each framework that the program has imported."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -73,6 +74,11 @@ class Side:
 
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
         """Makes the variables that the first step has made in an earlier attempt."""
+
+
+def attribute(key: str, owner: Any, name: str) -> Place:
+    get, put = functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+    return Place(f"{key}/{name}", (), get, put)
 
 
 def framework_of(inventory: Inventory) -> str:

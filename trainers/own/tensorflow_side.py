@@ -18,6 +18,7 @@ from trainers.engine import ordered_sums
 from trainers.own.side import Side
 from trainers.randomness import Randomness
 from trainers.run.run import Run
+from trainers.running_metrics import CompiledMetrics
 from trainers.seeding import current_seed, is_seeded
 from trainers.sources.tf_internals import ShuffleCounter, reshuffles
 from trainers.watch.description import Parts
@@ -60,10 +61,14 @@ class TensorFlowSide(Side):
             if key not in in_use:
                 counter.set(2 * (seed % 2**14))
 
-    def first_step(self, state: Mapping[str, Any]) -> contextlib.AbstractContextManager:
+    @contextlib.contextmanager
+    def first_step(self, state: Mapping[str, Any]) -> Iterator[None]:
         run = self._run
-        own = [self._randomness.variable]
-        return Audit(own, run.source, run.console.warn, bool(run.folder)).eager_step(state)
+        audit = Audit([self._randomness.variable], run.source, run.console.warn, bool(run.folder))
+        with audit.eager_step(state):
+            yield
+            for model in _compiled(Inventory(state)).values():
+                audit.own += [variable.value for variable in CompiledMetrics(model).values()]
 
     def describe(self, known: Collection[int], value: Any) -> str | Parts | None:
         return identify.describe_special(known, value)
@@ -90,7 +95,7 @@ class TensorFlowSide(Side):
             inventory.variables[key].assign(new)
 
     def shapes(self, inventory: Inventory) -> dict[str, Any]:
-        """How each Keras layer was built, and the variables that lie right in a `tf.Module`."""
+        """How layers were built, the variables in each `tf.Module`, and compiled metrics."""
         parts = inventory.parts
         layers = {k: x.get_build_config() for k, x in parts.items() if isinstance(x, keras.Layer)}
         modules = {
@@ -98,7 +103,12 @@ class TensorFlowSide(Side):
             for key, module in parts.items()
             if isinstance(module, tf.Module)
         }
-        return {"layers": {k: config for k, config in layers.items() if config}, "modules": modules}
+        metrics = {
+            key: {name: variable.numpy() for name, variable in CompiledMetrics(model).items()}
+            for key, model in _compiled(inventory).items()
+        }
+        layers = {key: config for key, config in layers.items() if config}
+        return {"layers": layers, "modules": modules, "metrics": metrics}
 
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
         configs = dict(shapes.get("layers", {}))
@@ -109,12 +119,32 @@ class TensorFlowSide(Side):
                 break
             with warnings.catch_warnings(action="ignore"):  # Else its own layers come next.
                 parts[key].build_from_config(configs.pop(key))
+        for key, model in _compiled(Inventory(state)).items():
+            _set_metrics(model, shapes.get("metrics", {}).get(key, {}))
         for key, specs in shapes.get("modules", {}).items():
             module = parts.get(key)
             if module is not None and any(_lacks(module, k, spec) for k, spec in specs.items()):
                 for name, spec in specs.items():  # Flags too, or it would make them again.
                     if _lacks(module, name, spec) or isinstance(spec, bool):
                         setattr(module, name, _made_from(spec))
+
+
+def _compiled(inventory: Inventory) -> dict[str, keras.Model]:
+    return {k: x for k, x in inventory.parts.items() if getattr(x, "compiled", None) is True}
+
+
+def _set_metrics(model: keras.Model, values: Mapping[str, Any]) -> None:
+    """For `train_on_batch`. Some of a compiled model's metrics are made only by its first step."""
+    pending = dict(values)
+
+    def assign() -> None:
+        with tf.init_scope():
+            for name, variable in CompiledMetrics(model).items():
+                if name in pending:
+                    variable.assign(pending.pop(name))
+
+    assign()
+    tf_internals.after_building_metrics(model, assign)
 
 
 def _lacks(module: tf.Module, name: str, spec: Any) -> bool:

@@ -1,15 +1,16 @@
 """PyTorch's part of a loop of the user's own."""
 
-import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from checkpointing.internal import Inventory
-from trainers.own.side import Side
+from trainers.own.side import Side, attribute
 from trainers.watch import digests
-from trainers.watch.description import Parts, is_authored
+from trainers.watch.code import returns_value
+from trainers.watch.description import Parts, is_authored, is_authored_function
 from trainers.watch.places import Place
 
 _Scheduler = torch.optim.lr_scheduler.LRScheduler
@@ -40,7 +41,9 @@ class TorchSide(Side):
         if isinstance(value, torch.nn.Module):
             parameters = dict(value.named_parameters(recurse=False))
             frozen = [name for name, each in parameters.items() if not each.requires_grad]
-            return Parts(None, dict(value.named_children()) | {"frozen": digests.digest(frozen)})
+            hooks = [hook for owner in (value, *parameters.values()) for hook in _hooks(owner)]
+            more = {"frozen": digests.digest(frozen)} | ({"hooks": hooks} if hooks else {})
+            return Parts(None, dict(value.named_children()) | more)
         if isinstance(value, torch.utils.data.Dataset) and not is_authored(type(value).__module__):
             return Parts(None, {k: x for k, x in vars(value).items() if not k.startswith("_")})
         return str(value) if isinstance(value, torch.dtype) else None
@@ -53,9 +56,9 @@ class TorchSide(Side):
             if isinstance(part, torch.nn.Module):
                 for name, module in part.named_modules(prefix=key):
                     plain = (k for k, x in vars(module).items() if isinstance(x, int | float))
-                    yield from (_attribute(name, module, each) for each in plain)
+                    yield from (attribute(name, module, each) for each in plain)
                 for name, parameter in part.named_parameters(prefix=key):
-                    yield _attribute(name, parameter, "requires_grad")
+                    yield attribute(name, parameter, "requires_grad")
 
     def settings(self, inventory: Inventory) -> dict[str, Any]:
         return {
@@ -79,6 +82,38 @@ class TorchSide(Side):
                 if isinstance(part, _Scheduler) and hasattr(part, "base_lrs"):
                     part.base_lrs = [each["initial_lr"] for each in part.optimizer.param_groups]
 
+    def shapes(self, inventory: Inventory) -> dict[str, Any]:
+        """Those that lazy modules have taken, and the parameters in each optimizer's groups."""
+        tensors = _tensors(inventory)
+        keys = {id(tensor): key for key, tensor in tensors.items()}
+        groups = {
+            k: [keys.get(id(x)) for x in group["params"]] for k, group in _groups(inventory).items()
+        }
+        return {
+            "tensors": {k: [*x.shape] for k, x in tensors.items() if not is_lazy(x)},
+            "groups": groups,
+        }
+
+    def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
+        inventory = Inventory(state)
+        tensors, groups = _tensors(inventory), _groups(inventory)
+        for key in tensors.keys() & shapes.get("tensors", {}):
+            if is_lazy(tensors[key]):
+                tensors[key].materialize(shapes["tensors"][key])
+        for key, names in shapes.get("groups", {}).items():
+            optimizer = inventory.parts.get(key.rpartition("/")[0])
+            is_added = key not in groups and isinstance(optimizer, torch.optim.Optimizer)
+            if is_added and optimizer and tensors.keys() >= set(names):
+                optimizer.add_param_group({"params": [tensors[name] for name in names]})
+
+
+def _tensors(inventory: Inventory) -> dict[str, Any]:
+    modules = {k: x for k, x in inventory.parts.items() if isinstance(x, torch.nn.Module)}
+    named = (
+        x for key, m in modules.items() for x in (*m.named_parameters(key), *m.named_buffers(key))
+    )
+    return dict(named) | {k: x for k, x in inventory.parts.items() if isinstance(x, torch.Tensor)}
+
 
 def _groups(inventory: Inventory) -> dict[str, dict[str, Any]]:
     optimizers = {k: x for k, x in inventory.parts.items() if isinstance(x, torch.optim.Optimizer)}
@@ -89,9 +124,11 @@ def _groups(inventory: Inventory) -> dict[str, dict[str, Any]]:
     }
 
 
-def _attribute(key: str, owner: Any, name: str) -> Place:
-    get, put = functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
-    return Place(f"{key}/{name}", (), get, put)
+def _hooks(owner: Any) -> list[Any]:
+    """Those that may replace an input, an output or a gradient. The others only look."""
+    tables = (getattr(owner, f"_{x}_hooks", None) for x in ("forward_pre", "forward", "backward"))
+    hooks = [hook for table in tables for hook in (table or {}).values()]
+    return [hook for hook in hooks if is_authored_function(hook) and returns_value(hook.__code__)]
 
 
 SIDE = TorchSide

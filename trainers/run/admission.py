@@ -84,7 +84,8 @@ class Admission:
             "own. To go on from this run with the changes, do so in a fork (stepkeeper fork "
             f"{shlex.quote(folder)} NEW), or here with allow_changes=True (--allow-changes)."
         )
-        is_suspect = not is_seeded() or any("data" in change for change in changes)
+        has_seed = is_seeded() or draws.numpy_is_seeded()
+        is_suspect = not has_seed or any("data" in change for change in changes)
         if self._folder and is_suspect and draws.differ_from(self._folder):
             remedy += (
                 "\nIf the script drew that from random or np.random without a seed, this line "

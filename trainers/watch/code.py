@@ -6,13 +6,12 @@ No value can show these things, so this is the one place that reads the user's s
 import ast
 import collections
 import functools
-import hashlib
 import linecache
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 STEPKEEPER = {"checkpointing", "summaries", "trainers"}
 REPORTERS = {
@@ -32,13 +31,7 @@ PATH = re.compile(r"(~|\.{0,2})/.|\w+://")
 """How a text starts that is surely a path."""
 
 _COLLECTING = ("add", "append", "extend")
-_REPORTING = re.compile(
-    r"(tf\.|jax\.debug\.)?p?print|(.*\.)?(logg(ing|er)|warnings|summary|(eval_)?writer|wandb)\.\w+"
-    r"|.*\.set_(postfix|description)\w*"
-    r"|(time\.)?sleep"
-)
 _ENDING = re.compile(r"os\.(kill|killpg|_exit|abort)|(sys\.)?exit|signal\.raise_signal")
-_UNUSED_FIELDS = ("annotation", "ctx", "kind", "returns", "type_comment", "type_params")
 
 Function = ast.FunctionDef | ast.Lambda
 
@@ -124,16 +117,16 @@ def mentions(code: CodeType, name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _names_outside_interrupts(node: ast.AST) -> set[str]:
-    inner = (child for child in ast.iter_child_nodes(node) if not _interrupts(child))
+    inner = (child for child in ast.iter_child_nodes(node) if not interrupts(child))
     own = {node.id} if isinstance(node, ast.Name) else set()
     return own.union(*map(_names_outside_interrupts.__wrapped__, inner))
 
 
-def _interrupts(node: Any) -> bool:
+def interrupts(node: Any) -> bool:
     """Whether a statement raises or ends the process, or is an `if` that leads only to that."""
     match node:
         case ast.If(_, body, []):
-            return any(not isinstance(x, ast.If) and _interrupts(x) for x in body)
+            return any(not isinstance(x, ast.If) and interrupts(x) for x in body)
         case ast.Expr(ast.Call(function)):
             return bool(_ENDING.fullmatch(ast.unparse(function)))
     return isinstance(node, ast.Raise)
@@ -176,76 +169,16 @@ def effects(code: CodeType) -> set[str]:
     return paths
 
 
+def returns_value(code: CodeType) -> bool:
+    function = source_of(code)
+    if isinstance(function, ast.Lambda):
+        return not re.match(r"print\(|[\w.]+\.(append|update)\(", ast.unparse(function.body))
+    return not function or any(isinstance(x, ast.Return) and x.value for x in ast.walk(function))
+
+
 def branches_on(code: CodeType, name: str) -> bool:
     """Whether a function has an `if` that depends on a variable."""
     function = source_of(code)
     nodes = ast.walk(function) if function else ()
     tests = (node.test for node in nodes if isinstance(node, ast.If | ast.IfExp))
     return any(name in _paths_read(test) for test in tests)
-
-
-# Whether it is still the same code.
-
-
-class Outline(NamedTuple):
-    """Code without its comments, layout, names of variables, and statements that only report.
-
-    Attributes:
-        names: Those of its variables, in the order in which it first uses them.
-    """
-
-    digest: str
-    names: list[str]
-
-
-def outline(nodes: Iterable[ast.AST]) -> Outline:
-    numbers: dict[str, int] = {}
-    text = repr(_plain(list(nodes), numbers))
-    return Outline(hashlib.blake2b(text.encode(), digest_size=8).hexdigest(), list(numbers))
-
-
-def outline_of(code: CodeType) -> Outline:
-    if function := source_of(code):
-        body = [ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body
-        return outline([function.args, *body])
-    inner = [outline_of(x).digest if isinstance(x, CodeType) else x for x in code.co_consts]
-    constants = [ast.Constant(x) for x in [code.co_code, *inner] if not isinstance(x, frozenset)]
-    return Outline(outline(constants).digest, [*code.co_freevars, *sorted(names_in(code))])
-
-
-def _plain(node: Any, numbers: dict[str, int]) -> Any:
-    """A syntax tree as lists. Empty fields are left out, as new versions of Python add some."""
-    match node:
-        case list():
-            return [_plain(item, numbers) for item in node if not _only_reports(item)]
-        case ast.Name(name) | ast.arg(name):
-            return numbers.setdefault(name, len(numbers))
-        case ast.Constant(value):
-            return "a path" if isinstance(value, str) and PATH.match(value) else repr(value)
-        case ast.AnnAssign(target, _, value) if value:
-            return _plain(ast.Assign([target], value), numbers)
-        case ast.FunctionDef(name, arguments, body, decorators):
-            return [
-                numbers.setdefault(name, len(numbers)),
-                _plain([*decorators, arguments, *body], numbers),
-            ]
-        case ast.Global(names) | ast.Nonlocal(names):
-            return [numbers.setdefault(name, len(numbers)) for name in names]
-        case ast.AST():
-            fields = [(k, v) for k, v in ast.iter_fields(node) if k not in _UNUSED_FIELDS]
-            parts = [(name, _plain(value, numbers)) for name, value in fields]
-            return [type(node).__name__, *(part for part in parts if part[1] not in (None, []))]
-    return node
-
-
-def _only_reports(node: Any) -> bool:
-    match node:
-        case _ if _interrupts(node):
-            return True
-        case ast.Pass() | ast.Assert() | ast.Expr(ast.Constant()):
-            return True
-        case ast.Expr(ast.Call(function)):
-            return bool(_REPORTING.fullmatch(ast.unparse(function)))
-        case ast.If(_, body, orelse):
-            return all(map(_only_reports, body + orelse))
-    return False

@@ -22,11 +22,11 @@ from trainers.watch.code import (
     branches_on,
     is_users,
     names_in,
-    outline_of,
     package_of,
     reads,
 )
 from trainers.watch.generators import is_generator
+from trainers.watch.outline import outline_of
 from trainers.watch.places import find
 from trainers.watch.values import ABSENT, ATOMS, CONTAINERS, attributes, has_index
 

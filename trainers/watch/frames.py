@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
-from trainers.watch.code import is_users, names_in, outline_of
+from trainers.watch.code import is_users, names_in
+from trainers.watch.outline import outline_of
 
 
 class Scope(dict):
@@ -96,38 +97,56 @@ def _operation(frame: FrameType) -> str:
     return dis.opname[code[at + 2 if dis.opname[code[at]] == "EXTENDED_ARG" else at]]
 
 
+def jump(frame: FrameType, line: int) -> None:
+    """Has a frame go to a line in place of its next one. Only a trace function may do that."""
+    before = sys.gettrace(), frame.f_trace
+
+    def trace(at: FrameType, event: str, _: Any) -> Any:
+        if event != "line":
+            return trace
+        at.f_lineno, at.f_trace = line, before[1]
+        sys.settrace(before[0])
+        return before[1]
+
+    frame.f_trace = trace
+    sys.settrace(lambda *_: None)
+
+
 def advance_enumerates(count: int, driver: FrameType) -> None:
     """Adds to the count of each `enumerate` between the calling generator and a frame above it."""
-    between, frame = set(), sys._getframe()
+    between, frame = set(), sys._getframe(1)
     while frame.f_back and frame is not driver:
-        between.add(frame)
+        between.add(id(frame))  # A cycle through this frame would keep the `enumerate` alive.
         frame = frame.f_back
     for counter in (x for x in gc.get_objects() if type(x) is enumerate):
         items = counter.__reduce__()[1][0]
-        if isinstance(items, GeneratorType) and items.gi_frame in between:
+        if isinstance(items, GeneratorType) and id(items.gi_frame) in between:
             # Python has no way to set it. It is the first field of the object.
             ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__).value += count
 
 
-def as_function(statements: list[ast.stmt] | None, scope: Scope) -> FunctionType:
+def as_function(statements: list[ast.stmt] | None, scope: Scope, shared: set[str]) -> FunctionType:
     """Some statements of a frame as a function, which the Watch can look into. It is never called.
 
     Without their source, a function that names all that the frame does stands in for them.
+
+    Args:
+        shared: The variables that other functions may read.
     """
     code = scope.frame.f_code
     names = sorted(filter(str.isidentifier, scope.own | (names_in(code) & scope.keys())))
     stand_in = f"_ = {outline_of(code).digest!r}, [{', '.join(names)}]"
     tree = ast.Module(statements, []) if statements else ast.parse(stand_in)
     source = ast.unparse(ast.fix_missing_locations(_AtModuleLevel().visit(copy.deepcopy(tree))))
-    return FunctionType(_compiled(source), scope, "loop")
+    return FunctionType(_compiled(source, tuple(sorted(shared))), scope, "loop")
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(source: str) -> CodeType:
+def _compiled(source: str, shared: tuple[str, ...]) -> CodeType:
     """As a module's code, all its variables are looked up by name."""
-    file = f"<loop {hash(source)}>"
+    file = f"<loop {hash((source, shared))}>"
     function = ast.parse("def loop(): pass")
-    function.body[0].body = ast.parse(source).body  # type: ignore[attr-defined]
+    function.body[0].body = [ast.Global([*shared])] * bool(shared) + ast.parse(source).body  # type: ignore[attr-defined]
     text = ast.unparse(function) + "\n"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     return compile("\n" + source, file, "exec", dont_inherit=True)

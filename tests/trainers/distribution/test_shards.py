@@ -39,7 +39,9 @@ def train(index, count, folder, dies):
         set_seed(0)
         data = shard_of(kind, strategy, index, count)
         with strategy.scope():
-            uses = tf.Variable(tf.zeros(ROWS), trainable=False, aggregation="sum")
+            uses = tf.Variable(
+                tf.zeros(ROWS), trainable=False, aggregation=tf.VariableAggregation.SUM
+            )
             w = tf.Variable(tf.zeros([ROWS, 1]))
             optimizer = keras.optimizers.SGD(0.1, 0.5)
 

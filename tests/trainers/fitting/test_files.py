@@ -142,6 +142,7 @@ def test_the_curves_of_the_tensorboard_callback_show_each_step_once(save_every, 
             *more,
         ]
         arguments = {"epochs": 3, "batch_size": 8, "save_every": save_every, "logdir": "run"}
+        keras.utils.clear_session()  # The tag has the model's generated name.
         our_fit(
             classifier("sgd", Logging),
             x=X,

@@ -59,7 +59,9 @@ FRAMEWORKS = "tensorflow|keras|torch|jax"
             r"tensorflow|keras|summaries|checkpointing|trainers\.(?!datasets)\w+",
         ),
         ("trainers/models/*.py", r"trainers\.cli"),
-        ("trainers/watch/*.py", rf"{FRAMEWORKS}|gc|dis|trainers\.(?!watch)\w+"),
+        ("trainers/watch/*.py", rf"{FRAMEWORKS}|trainers\.(?!watch|frameworks)\w+"),
+        ("trainers/watch/[!f]*.py", "gc|dis|ctypes"),  # Only frames.py knows CPython's insides.
+        ("trainers/own/*.py", rf"trainers\.({ABOVE_THE_TRAINER}|trainer|loop|starter|stepper)"),
     ],
 )
 def test_imports_go_one_way(files, forbidden):

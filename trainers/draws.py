@@ -63,7 +63,7 @@ def moved_since_import() -> list[str]:
 
 def numpy_is_seeded() -> bool:
     """`np.random.seed` drops the entropy that the generator has started from."""
-    return np.random.get_bit_generator().seed_seq is None
+    return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
 
 
 def keep(folder: Any) -> None:

@@ -105,6 +105,15 @@ class Starter:
         )
         lineage.leave(run.options.family, self._own)
 
+    @contextlib.contextmanager
+    def as_last_call(self) -> Iterator[None]:
+        """For work that the latest call has put off. What that changes is not the script's doing."""
+        before = self._program.describe() if self._own else {}
+        yield
+        if self._own:
+            left, after = self._own.left, self._program.describe()
+            left |= {key: entry for key, entry in after.items() if left.get(key) == before.get(key)}
+
     # Where to go on from.
 
     def _start(self) -> bool:

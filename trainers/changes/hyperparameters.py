@@ -62,6 +62,8 @@ def _knobs(inventory: Inventory) -> dict[str, tf.Variable]:
     """Learning rates, and the scalar variables that belong to no layer, optimizer or metric."""
     knobs: dict[str, tf.Variable] = {}
     for key, variable in inventory.variables.items():
+        if variable.synchronization == tf.VariableSynchronization.ON_READ:
+            continue  # Each replica has a total of its own.
         if variable.shape.rank == 0 and (variable.dtype.is_floating or variable.dtype.is_integer):
             owner = owner_of(inventory, key)
             if isinstance(owner, keras.Optimizer):

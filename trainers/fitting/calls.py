@@ -3,10 +3,12 @@
 Each call is a run of its own, so a restarted script finds the model after each call as it was.
 """
 
+import contextlib
 import dataclasses
 import os
 import posixpath
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -38,6 +40,7 @@ class Call:
     chosen: str | None = None
     _paused: tuple | None = None
     _earlier_sources: list = dataclasses.field(default_factory=list)
+    _as_earlier_call: Callable = contextlib.nullcontext
 
     @property
     def logdir(self) -> str | None:
@@ -51,19 +54,26 @@ class Call:
 
     def begin(self) -> None:
         """Leaves the last call's data as its training did, since this call may read it too."""
-        while self._earlier_sources:
-            if not (source := self._earlier_sources.pop()).is_paused:
+        sources, self._earlier_sources = self._earlier_sources, []
+        with self._as_earlier_call() if sources else contextlib.nullcontext():
+            for source in (source for source in sources[::-1] if not source.is_paused):
                 with keeping_generators(source=source):
                     source.catch_up()
+        self._as_earlier_call = contextlib.nullcontext
 
     def pause(self, model: keras.Model, initial_epoch: int) -> None:
         self._paused = model.optimizer, initial_epoch
 
-    def finish(self, step: int, logs: dict[str, Any] | None, sources: list) -> None:
+    def finish(
+        self, step: int, logs: dict[str, Any] | None, sources: list, as_this_call: Callable
+    ) -> None:
+        """Inside `as_this_call()`, what changes counts as this call's doing."""
         self.chosen = None
         self.follows = derive_seed(self.follows, step, repr(sorted(numbers(logs or {}).items())))
         self.number, self.first_step = self.number + 1, step
         self._paused, self._earlier_sources = None, [x for x in sources if x.is_behind]
+        if self._earlier_sources:
+            self._as_earlier_call = as_this_call
 
 
 def coming_call(model: keras.Model, logdir: str | os.PathLike[str] | None) -> Call:

@@ -104,10 +104,10 @@ class ModelFiles:
             if path not in self._written and self._is_named(path) and os.path.isfile(path):
                 os.remove(path)
         for kind, old in saved.get("latest", {}).items():
-            if (path := self._place_for(old)) and (content := saved["contents"][old].tobytes()):
-                self._latest[kind] = path
-                if read(path) != content:
-                    _write(path, content)
+            if (place := self._place_for(old)) and (content := saved["contents"][old].tobytes()):
+                self._latest[kind] = place
+                if read(place) != content:
+                    _write(place, content)
 
     def _place_for(self, path: str) -> str | None:
         """The project may have moved, and a ModelCheckpoint's file with it."""

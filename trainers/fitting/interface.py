@@ -202,10 +202,10 @@ def _train(
 
     run = new_run(options, mode, placement, open_source)
     program = FitProgram(model, plan, run, placement)
-    callbacks = program.callbacks
+    callbacks, loop = program.callbacks, Loop(run, program.stepper, program)
     try:
         with callbacks.model_files.watching():
-            Loop(run, program.stepper, program).train(Target(None, plan.epochs), max_seconds, False)
+            loop.train(Target(None, plan.epochs), max_seconds, False)
     except BaseException:
         callbacks.close_files()
         callbacks.release()
@@ -219,7 +219,9 @@ def _train(
             callbacks.end(program.logs, in_last_epoch=finished_epochs(run.source) == plan.epochs)
         program.stepper.note_weights()
         run.waypoints.flush()
-        plan.call.finish(run.progress.step, program.logs, program.sources)
+        plan.call.finish(
+            run.progress.step, program.logs, program.sources, loop.starter.as_last_call
+        )
     else:
         callbacks.close_files()
         plan.call.pause(model, plan.initial_epoch)

@@ -50,7 +50,7 @@ def _parts(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
     yield path, value
     value = attributes(value) if is_helper(value.__class__) else value
     if len(path) <= _DEPTH and isinstance(value, dict | list | tuple | collections.deque):
-        keys = [*value] if isinstance(value, dict) else range(len(value))
+        keys: Any = [*value] if isinstance(value, dict) else range(len(value))
         for key in keys[-_ENDS * (8 if isinstance(value, dict) else 1) :]:
             if isinstance(key, str | int):
-                yield from _parts([*path, key], value[key])
+                yield from _parts([*path, key], value[key])  # type: ignore[index]

@@ -104,7 +104,7 @@ def jump(frame: FrameType, line: int) -> None:
     def trace(at: FrameType, event: str, _: Any) -> Any:
         if event != "line":
             return trace
-        at.f_lineno, at.f_trace = line, before[1]
+        at.f_lineno, at.f_trace = line, before[1]  # type: ignore[misc]
         sys.settrace(before[0])
         return before[1]
 

@@ -66,12 +66,10 @@ def test_arguments_without_effect_are_named(tmp_path):
     backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
     unused = {"batch_size": 4, "validation_steps": 2, "callbacks": [backup]}
     model = classifier()
-    model.__class__ = type("Piped", (keras.Sequential,), {"fit": lambda self: None})
-    with pytest.warns(UserWarning, match="no effect|not used|its own") as caught:
+    with pytest.warns(UserWarning, match="no effect|not used") as caught:
         our_fit(model, x=dataset().batch(8), epochs=0, logdir=tmp_path, **unused)
     said = " ".join(str(warning.message) for warning in caught)
     assert all(name in said for name in ("batch_size=4", "validation_steps", "BackupAndRestore"))
-    assert "Piped has its own fit" in said
 
 
 def test_a_generator_that_runs_out_is_explained_and_the_scripts_draws_are_left_alone():

@@ -20,6 +20,7 @@ from tests.trainers.fitting.problems import (
     assert_close,
     assert_same,
     classifier,
+    dataset,
     dropout,
     keras_fit,
     our_fit,
@@ -40,6 +41,16 @@ def on_two_replicas(folder):
         return train(model, **data, **more)
 
     assert_close(run(our_fit), run(keras_fit))
+
+    def distributed(how):
+        with strategy.scope():
+            model = classifier(jit_compile=how is our_fit)
+        data = strategy.distribute_datasets_from_function(
+            lambda _: dataset(X[:40], Y[:40]).batch(4)
+        )
+        return how(model, x=data, epochs=2)
+
+    assert_close(distributed(our_fit), distributed(keras_fit))
 
     hidden, saving = (keras.layers.BatchNormalization, dropout), {"logdir": folder, "save_every": 4}
     with pytest.raises(Crash):

@@ -107,7 +107,7 @@ class Starter:
 
     @contextlib.contextmanager
     def as_last_call(self) -> Iterator[None]:
-        """For work that the latest call has put off. What that changes is not the script's doing."""
+        """For work that the latest call has put off, whose changes are no edit of the script."""
         before = self._program.describe() if self._own else {}
         yield
         if self._own:

@@ -13,13 +13,15 @@ import numpy as np
 
 from checkpointing import catalog
 from checkpointing.errors import CheckpointError, DamagedError, failing
-from checkpointing.format import bundle, foreign, manifest
+from checkpointing.format import bundle, flat, foreign, manifest
 from checkpointing.format.dtypes import Spec
 from checkpointing.format.manifest import Manifest
 from checkpointing.stores import Location, Store, open_store
 from checkpointing.stores.base import POINTER, folder_name
 
-Reader = bundle.Reader | foreign.StockReader | foreign.FlatReader
+Reader = bundle.Reader | foreign.StockReader | flat.Reader
+
+_READ_AHEAD_BYTES = 1 << 20
 
 
 class Saved:
@@ -54,6 +56,20 @@ class Saved:
             arrays = self._reader.read(unread) if unread else {}
         return {key: self.held[key] if key in self.held else arrays[key] for key in keys}
 
+    def stream(self, keys: Iterable[str]) -> Callable[[str], np.ndarray]:
+        """A function that hands out `keys`, best in this order. It reads small ones ahead."""
+        batches = bundle.shards({key: self.specs[key].nbytes for key in keys}, _READ_AHEAD_BYTES)
+        batch_of = {key: batch for batch in batches for key in batch}
+        ahead: dict[str, np.ndarray] = {}
+
+        def take(key: str) -> np.ndarray:
+            if key not in ahead:
+                batch = batch_of[key]
+                ahead.update(self.read(batch[batch.index(key) :]))
+            return ahead.pop(key)
+
+        return take
+
     def read_all(self) -> dict[str, np.ndarray]:
         """Every tensor, and the object graph."""
         return self.read(self._reader.specs)
@@ -87,7 +103,7 @@ class Saved:
 def find(location: Location, step: catalog.Step = None) -> Saved:
     """Opens whatever `Checkpoint.open` takes."""
     with failing(f"Cannot read {location}"):
-        if file := find_file(location, foreign.FLAT_SUFFIXES, step):
+        if file := find_file(location, flat.SUFFIXES, step):
             return _open_flat(*file)
         store = open_store(location)
         usable = str(store) if store.is_local else store.address  # with any password
@@ -158,7 +174,7 @@ def _open_flat(store: Store, name: str) -> Saved:
     def open_reader() -> Reader:
         with tempfile.TemporaryDirectory(prefix="stepkeeper-") as local:
             store.fetch(name, Path(local, name))
-            return foreign.FlatReader(Path(local, name), where)
+            return flat.Reader(Path(local, name), where)
 
     where = str(store.below(name))
     return Saved(where, None, open_reader)

@@ -8,6 +8,7 @@ import numpy as np
 
 from checkpointing import catalog, replacing
 from checkpointing.errors import CheckpointError, DamagedError
+from checkpointing.format.bundle import Deferred
 from checkpointing.format.manifest import INDEX, NAME, Manifest, checksum
 from checkpointing.keep import Keep, expired, rank
 from checkpointing.sharing import TensorWriter
@@ -52,7 +53,10 @@ class Saver:
             )
 
     def commit(
-        self, manifest: Manifest, tensors: dict[str, np.ndarray], writers: Iterable[Any] = ()
+        self,
+        manifest: Manifest,
+        tensors: dict[str, np.ndarray] | dict[str, Deferred],
+        writers: Iterable[Any] = (),
     ) -> None:
         """Makes a checkpoint durable, after what the `writers` hold. It empties `tensors`."""
         step, steps = manifest.step, self._store.steps()

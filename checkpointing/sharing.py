@@ -47,7 +47,7 @@ class TensorWriter:
         self,
         draft: Draft,
         step: int,
-        tensors: dict[str, np.ndarray],
+        tensors: dict[str, np.ndarray] | dict[str, bundle.Deferred],
         earlier: Sequence[int],
         fallback: int | None,
     ) -> dict[str, int]:
@@ -64,7 +64,7 @@ class TensorWriter:
 
         # What did not change goes into files of its own, which later saves can then take.
         taken = {name for _, names in reusable for name in names}
-        rest = {name: len(blob.data) for name, blob in blobs.items() if name not in taken}
+        rest = {name: blob.size for name, blob in blobs.items() if name not in taken}
         steady = {name: size for name, size in rest.items() if name in unchanged}
         if sum(steady.values()) < _LEAST_BYTES:
             steady = {}
@@ -118,7 +118,7 @@ class TensorWriter:
             for file, names in zip(files, current, strict=True):
                 unchanged.update(names)
                 if (
-                    sum(len(blobs[name].data) for name in names) >= _LEAST_CURRENT * file.size
+                    sum(blobs[name].size for name in names) >= _LEAST_CURRENT * file.size
                     and file.stamp not in forbidden
                     and self._holds(file, names, blobs)
                 ):

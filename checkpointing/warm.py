@@ -128,7 +128,7 @@ class _Matching:
         objects = [key for key in objects if key not in self._modules]
         self._arrays: dict[str, np.ndarray] = {}
         self._piecewise = {
-            key: capture(live, key, self._arrays)
+            key: capture(live, key, self._arrays, taking="views")
             for key in objects
             if live.roles.get(key) == "weights" or not (checkpoint.is_ours or key in live.roles)
         }

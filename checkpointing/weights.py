@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from checkpointing import catalog, saved
 from checkpointing.compare import widen
 from checkpointing.errors import CheckpointError, MismatchError, failing
-from checkpointing.format import dtypes, foreign, keys
+from checkpointing.format import bundle, dtypes, flat, keys
 from checkpointing.keep import Keep
 from checkpointing.saved import Saved
 from checkpointing.saver import Saver
@@ -53,23 +53,28 @@ def export(
         The names in the file.
     """
     parent, slash, file = os.fspath(output).rpartition("/")
-    if (suffix := os.path.splitext(file)[1]) not in foreign.FLAT_SUFFIXES:
+    if (suffix := os.path.splitext(file)[1]) not in flat.SUFFIXES:
         raise ValueError(
             f"Cannot export to {output}: give a file that ends in .safetensors or .npz."
         )
-    tensors = _read_weights(source, step, None if only is None else keys.prefixes(only), ema)
-    data = foreign.serialize(suffix, tensors)
-    with failing(f"Cannot write {output}"):
-        open_store(parent + slash or ".").publish(file, data)
-    return list(tensors)
+    prefixes = None if only is None else keys.prefixes(only)
+
+    @catalog.despite_pruning
+    def write() -> list[str]:
+        checkpoint = saved.find(source, step)
+        sources = _exported(checkpoint, prefixes, ema)
+        specs = {name: checkpoint.specs[key] for name, key in sources.items()}
+        take = checkpoint.stream(sources[name] for name in flat.aligned_order(specs))
+        parts = flat.serialize(suffix, specs, lambda name: take(sources[name]))
+        with failing(f"Cannot write {output}"):
+            open_store(parent + slash or ".").publish(file, parts)
+        return list(sources)
+
+    return write()
 
 
-@catalog.despite_pruning
-def _read_weights(
-    source: Location, step: catalog.Step, only: list[str] | None, ema: bool
-) -> dict[str, np.ndarray]:
-    """The weights to export, by their names in the file."""
-    checkpoint = saved.find(source, step)
+def _exported(checkpoint: Saved, only: list[str] | None, ema: bool) -> dict[str, str]:
+    """The keys of the weights to export, by their names in the file."""
     chosen = weight_keys(checkpoint, objects=only is not None)
     if only is not None:
         for prefix in only:
@@ -84,9 +89,7 @@ def _read_weights(
             f"{checkpoint.where} has no weights. Name what to export with only=[...] (--only)."
         )
     averaged = averages(checkpoint, chosen) if ema else {}
-    sources = {keys.flat(key): averaged.get(key, key) for key in chosen}
-    tensors = checkpoint.read(sources.values())
-    return {name: tensors[key] for name, key in sources.items()}
+    return {keys.flat(key): averaged.get(key, key) for key in chosen}
 
 
 def average(source: Location, output: Location, steps: Sequence[int]) -> None:
@@ -112,20 +115,28 @@ def average(source: Location, output: Location, steps: Sequence[int]) -> None:
             raise CheckpointError(f"{store} already holds checkpoints; give a new folder.")
 
     specs = {key: spec for key in weight_keys(newest) if _is_inexact(spec := newest.specs[key])}
-    sums: dict[str, Any] = dict.fromkeys(specs, 0)
-    for step in earlier:  # The oldest is read first, since a run would prune it first.
-        other = saved.find(source, step)
+    others = [saved.find(source, step) for step in earlier]
+    for step, other in zip(earlier, others, strict=True):
         if odd := [key for key in specs if other.specs.get(key) != specs[key]]:
             raise MismatchError(f"Steps {step} and {last} of {source} differ in {odd[0]}.", odd)
-        for key, array in other.read(specs).items():
-            sums[key] += widen(array)
-    tensors = newest.read_all()
-    means = {
-        key: np.asarray((total + widen(tensors[key])) / (len(earlier) + 1), tensors[key].dtype)
-        for key, total in sums.items()
-    }
     # Further replicas' copies are not averaged, so they must not outlive the first.
-    tensors = {k: x for k, x in tensors.items() if k.partition(keys.REPLICA)[0] not in sums} | means
+    kept = [
+        key for key in newest.specs if key in specs or key.partition(keys.REPLICA)[0] not in specs
+    ]
+    streams = [*(other.stream(specs) for other in others), newest.stream(kept)]
+
+    def make(key: str) -> np.ndarray:
+        if key not in specs:
+            return streams[-1](key)
+        total = widen(streams[0](key))
+        for take in streams[1:]:
+            np.add(total, take(key), out=total, dtype=total.dtype)
+        total /= len(streams)
+        return total.astype(dtypes.to_numpy(specs[key].dtype))
+
+    tensors = {k: bundle.Deferred(newest.specs[k], functools.partial(make, k)) for k in kept}
+    graph = np.array(newest.object_graph(), object)
+    tensors[bundle.OBJECT_GRAPH] = bundle.Deferred(dtypes.spec_of(graph), lambda: graph)
 
     manifest = dataclasses.replace(newest.manifest, time=time.time(), metrics={}, ranking=None)
     with failing(f"Cannot save into {store}"), contextlib.closing(Saver(store, Keep())) as saver:

@@ -106,7 +106,7 @@ class Index:
             if len(times := points["wall_time"]):
                 file.times = min(file.times[0], times.min()), max(file.times[1], times.max())
             yield points
-            file.end = block.offset + int(block.bounds[-1])
+            file.end = max(file.end, block.offset + int(block.bounds[-1]))
 
     def limits(self) -> dict[str, int]:
         """Returns the size to which rewinds have cut each stream."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from summaries.folders import Folder
-from summaries.index import Index, join
+from summaries.index import Index
 
 ASSETS = "embeddings/"
 _ASSET = re.compile(ASSETS + r"\w+\.\w+")
@@ -26,9 +26,9 @@ def add(folder: Folder, entry: bytes, files: Mapping[str, bytes]) -> None:
     _save(folder, _load(folder), [entry])
 
 
-def keep_only(index: Index, points: np.ndarray) -> None:
-    """Of the embeddings in `index`, lists those among `points` and no others."""
-    everything = _entries(index, join([file.points for file in index.files]))
+def keep_only(index: Index, logged: np.ndarray, points: np.ndarray) -> None:
+    """Of the embeddings among `logged`, lists those among `points` and no others."""
+    everything = _entries(index, logged)
     if everything and index.folder.exists(_CONFIG):
         config = _load(index.folder)
         _drop(config, lambda entry: entry.SerializeToString() in everything)
@@ -56,7 +56,7 @@ def copy(index: Index, points: np.ndarray, destination: Folder) -> None:
 
 def _entries(index: Index, points: np.ndarray) -> list[bytes]:
     events = index.events(index.of_kind("embedding", points))
-    return [event.summary.value[0].tensor.string_val[0] for event in events]
+    return [entry for event in events for entry in event.summary.value[0].tensor.string_val[:1]]
 
 
 def _load(folder: Folder) -> Any:

@@ -9,7 +9,7 @@ import collections
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import SessionLog
@@ -18,7 +18,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from summaries import decoders, events, projector
 from summaries.folders import Folder
 from summaries.history import VERSION, Earlier, Header, Stream, digest
-from summaries.index import DamageWarning, Index, join
+from summaries.index import DamageWarning, File, Index, join
 from summaries.visibility import NO_END, Visibility
 
 
@@ -36,7 +36,7 @@ def opening(folder: Folder, sizes: Mapping[str, int], stream: Stream, offset: in
     if not offset:
         if stream.restarted:
             rewind.warn_of_gaps()
-        projector.keep_only(rewind.index, rewind.survivors)
+        projector.keep_only(rewind.index, *rewind.embeddings)
         marker = b"".join(rewind.marker())
     earlier = rewind.as_earlier() if folder.is_remote else None
     # Whoever skips the earlier files needs their limits too.
@@ -50,9 +50,11 @@ def opening(folder: Folder, sizes: Mapping[str, int], stream: Stream, offset: in
 class _Rewind:
     """What a new stream hides, as far as the last `count` files tell.
 
+    It looks at the files on a disk a block at a time, and keeps only a few numbers for each tag.
+
     Attributes:
         limits: The new sizes of earlier streams.
-        survivors: The points that count under them.
+        embeddings: The points of all embeddings, and of those that count under the new limits.
     """
 
     def __init__(
@@ -62,19 +64,22 @@ class _Rewind:
         listing = list(sizes.items())
         self._unread = dict(listing[:-count])
         index = self.index = Index(folder)
-        index.update(dict(listing[-count:]))
+        if folder.is_remote:  # where reading twice costs more than holding a few segments
+            index.update(dict(listing[-count:]))
+        else:
+            index.files = [File(name, i, size) for i, (name, size) in enumerate(listing)]
+        now = Visibility(index, scan=self._scan)
         self._own = [(file, file.header) for file in index.files if file.header]
         earlier = self._unread and index.files[0].header and index.files[0].header.earlier
         self.has_earlier = bool(earlier)
         self._earlier = earlier or Earlier(digest({}), {}, {})
 
         self.limits = {} if offset else self._new_limits()
-        now = Visibility(index).masks()
-        then = Visibility(index, self.limits).masks()
-        changed = index.select([a != b for a, b in zip(now, then, strict=True)])
-        self.survivors = index.select(then)
-        self._cuts = _cuts(changed, self.survivors, len(index.tags))
-        self._changed = np.unique(changed["tag"]).tolist()
+        self._then = now.under(self.limits)
+        self._cuts: dict[int, int] = {}  # for each changed tag, the step from which to forget it
+        self._highest: dict[int, int] = {}  # each tag's highest step, hidden or not
+        self._tops: dict[int, int] = {}  # each file's highest step that survives
+        self._survey(now)
 
     def knows_enough(self) -> bool:
         """Returns whether the files that were not read have no part in this rewind."""
@@ -86,7 +91,7 @@ class _Rewind:
             if min(self.limits[name], current.get(name, NO_END)) < read_from:
                 return False
         highest, tags = self._earlier.steps, self.index.tags
-        return all(highest.get(tags[t].name, -math.inf) < self._cuts[t] for t in self._changed)
+        return all(highest.get(tags[t].name, -math.inf) < cut for t, cut in self._cuts.items())
 
     def warn_of_gaps(self) -> None:
         wanted = self._stream.start.streams
@@ -103,10 +108,10 @@ class _Rewind:
 
     def marker(self) -> Iterator[bytes]:
         """Yields the records that make both of TensorBoard's loaders show the survivors."""
-        if not self._changed:
+        if not self._cuts:
             return
-        lowest, steps = int(self._cuts.min()), self.survivors["step"]
-        if (steps < lowest).all() and all(step < lowest for step in self._earlier.steps.values()):
+        lowest = min(self._cuts.values())
+        if all(step < lowest for step in (*self._tops.values(), *self._earlier.steps.values())):
             # The Python loader forgets all tags at a START, but ignores a run's first.
             yield events.record(lowest, session_log={"status": SessionLog.START}) * 2
             yield from self._blanks()
@@ -116,22 +121,60 @@ class _Rewind:
         yield events.record(file_version="brain.Event:1") + events.summary_record([], NO_END)
         yield from self._blanks()
         yield events.record(file_version=VERSION)
-        is_changed = np.isin(self.survivors["tag"], self._changed)
-        is_forgotten = is_changed & (steps >= self._cuts[self.survivors["tag"]])
-        yield from self.index.copies(self.survivors[is_forgotten])
+        yield from self.index.copies(join(list(self._forgotten(lowest))))
+
+    def _forgotten(self, lowest: int) -> Iterator[np.ndarray]:
+        """Yields the survivors that TensorBoard loses when it forgets the changed tags."""
+        for file in self.index.files:
+            for points in (
+                self._scan(file) if self._tops.get(file.number, -NO_END) >= lowest else ()
+            ):
+                cuts = np.array([self._cuts.get(t, NO_END) for t in range(len(self.index.tags))])
+                is_forgotten = np.isin(points["tag"], list(self._cuts))
+                is_forgotten &= points["step"] >= cuts[points["tag"]]
+                yield points[is_forgotten & self._then.mask(file, points)]
 
     def as_earlier(self) -> Earlier:
         """Sums up all the files, read or not, for the header of the next."""
         suffixes = self._suffixes()
         stored = self._stored({})
-        points = join([file.points for file in self.index.files])
-        highest = np.full(len(self.index.tags), -NO_END)
-        np.maximum.at(highest, points["tag"], points["step"])
         steps = dict(self._earlier.steps)
-        for tag, step in zip(self.index.tags, highest.tolist(), strict=True):
-            steps[tag.name] = max(step, steps.get(tag.name, step))
+        for tag, step in self._highest.items():
+            name = self.index.tags[tag].name
+            steps[name] = max(step, steps.get(name, step))
         streams = {name: (suffix, stored[name]) for name, suffix in suffixes.items()}
         return Earlier(digest(self._sizes), streams, steps)
+
+    def _scan(self, file: File) -> Iterable[np.ndarray]:
+        return [file.points] if self.index.folder.is_remote else self.index.scan(file, 0, file.size)
+
+    def _survey(self, now: Visibility) -> None:
+        """Finds each tag's cut: its lowest changed step, or lower where repeating its points from
+        there would reorder them."""
+        falls: set[tuple[int, int, int]] = set()  # from a step, to a lower one, in a tag
+        latest, logged, kept = join([]), [], []  # `latest` has the last survivor of each tag
+        for file in self.index.files:
+            for points in self._scan(file):
+                survives = self._then.mask(file, points)
+                survivors = np.compress(survives, points)
+                changed = np.compress(survives != now.mask(file, points), points)
+                _note_extremes(self._cuts, changed, "tag", np.minimum)
+                _note_extremes(self._highest, points, "tag", np.maximum)
+                _note_extremes(self._tops, survivors, "file", np.maximum)
+                logged.append(self.index.of_kind("embedding", points))
+                kept.append(self.index.of_kind("embedding", survivors))
+
+                by_tag = join([latest, survivors])
+                by_tag = by_tag.take(np.argsort(by_tag["tag"], kind="stable"))
+                tags, steps = by_tag["tag"], by_tag["step"]
+                back = np.flatnonzero((tags[1:] == tags[:-1]) & (steps[1:] < steps[:-1]))
+                columns = (steps[back].tolist(), steps[back + 1].tolist(), tags[back].tolist())
+                falls.update(zip(*columns, strict=True))
+                latest = np.compress(np.diff(tags, append=-1) != 0, by_tag)
+        self.embeddings = join(logged), join(kept)
+        for high, low, tag in sorted(falls, reverse=True):
+            if tag in self._cuts and low < self._cuts[tag] <= high:
+                self._cuts[tag] = low
 
     def _new_limits(self) -> dict[str, int]:
         """Returns the sizes that this writer's streams had at its start, where they are news."""
@@ -162,7 +205,7 @@ class _Rewind:
 
         In the Rust loader, which ignores START, any value evicts its tag's points from its step on.
         """
-        falling = sorted(self._changed, key=self._cuts.__getitem__, reverse=True)
+        falling = sorted(sorted(self._cuts), key=self._cuts.__getitem__, reverse=True)
         for step, tags in itertools.groupby(falling, self._cuts.__getitem__):
             blanks = [
                 Summary.Value(
@@ -175,18 +218,11 @@ class _Rewind:
             yield events.summary_record(blanks, int(step))
 
 
-def _cuts(changed: np.ndarray, survivors: np.ndarray, tag_count: int) -> np.ndarray:
-    """Returns the step from which to forget each tag.
-
-    That is its lowest changed step, or lower where repeating from there would reorder its points.
-    """
-    cuts = np.full(tag_count, NO_END)
-    np.minimum.at(cuts, changed["tag"], changed["step"])
-    by_tag = survivors.take(np.argsort(survivors["tag"], kind="stable"))
-    tags, steps = by_tag["tag"], by_tag["step"]
-    back = np.flatnonzero((tags[1:] == tags[:-1]) & (steps[1:] < steps[:-1]))
-    falls = zip(steps[back], steps[back + 1], tags[back], strict=True)
-    for high, low, tag in sorted(falls, reverse=True):
-        if low < cuts[tag] <= high:
-            cuts[tag] = low
-    return cuts
+def _note_extremes(extremes: dict[int, int], points: np.ndarray, by: str, pick: np.ufunc) -> None:
+    """Updates the lowest or the highest step of each tag or file with those among `points`."""
+    order = np.argsort(points[by], kind="stable")
+    keys = points[by][order]
+    starts = np.flatnonzero(np.diff(keys, prepend=-1))
+    steps = pick.reduceat(points["step"][order], starts)
+    for key, step in zip(keys[starts].tolist(), steps.tolist(), strict=True):
+        extremes[key] = int(pick(extremes.get(key, step), step))

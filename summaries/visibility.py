@@ -4,6 +4,7 @@ Our own files say so exactly, in their `limits`. A point of another library is a
 that was written after its own has the same tag at the same step, or a START at or below that step.
 """
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 
@@ -40,6 +41,12 @@ class Visibility:
         # The keys that may have been repeated, and the row of the last file that has each.
         self._repeated, places = np.unique(_keys(repeats), return_index=True)
         self._repeaters = np.searchsorted(self._numbers, repeats["file"][places])
+
+    def under(self, limits: Mapping[str, int]) -> "Visibility":
+        """Returns the rules as they would be with other sizes for some streams."""
+        other = copy.copy(self)
+        other._limits = {**self._limits, **limits}
+        return other
 
     def masks(self) -> list[np.ndarray]:
         """Returns the `mask` of all the points of each file."""

@@ -43,29 +43,44 @@ class Fingerprint(NamedTuple):
     whole: bytes
 
 
+class Deferred(NamedTuple):
+    """A tensor that is made only when it is written, so that few are in memory at a time."""
+
+    spec: dtypes.Spec
+    make: Callable[[], np.ndarray]
+
+
 class Blob:
     """A tensor's bytes as a data file holds them. Each checksum is computed once, if at all."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.spec = dtypes.spec_of(array)
-        if array.dtype.hasobject:
-            strings = array.ravel().tolist()
-            lengths = np.array([len(string) for string in strings], "<u4")
-            body = struct.pack("<I", _crc([lengths])) + b"".join(strings)
-            prefix = b"".join(map(index.varint, lengths.tolist()))
-            self.data = np.frombuffer(prefix + body, np.uint8)
-            self._checked = [lengths, self.data[len(prefix) :]]
-        else:
-            self.data = array.ravel().view(np.uint8)
-            self._checked = [self.data]
+    def __init__(self, tensor: np.ndarray | Deferred) -> None:
+        self._tensor, self._checked = tensor, list[np.ndarray]()
+        self._data: np.ndarray | None = None
+        self.spec = tensor.spec if isinstance(tensor, Deferred) else dtypes.spec_of(tensor)
+        self.size = len(self.data) if self.spec.dtype == "string" else self.spec.nbytes
         # Not `cached_property`: in Python 3.11 all objects share its lock, so threads take turns.
         self._crc: int | None = None
         self._fingerprint: Fingerprint | None = None
 
     @property
+    def data(self) -> np.ndarray:
+        if self._data is None:
+            array = self._tensor.make() if isinstance(self._tensor, Deferred) else self._tensor
+            if array.dtype.hasobject:
+                strings = array.ravel().tolist()
+                lengths = np.array([len(string) for string in strings], "<u4")
+                body = struct.pack("<I", _crc([lengths])) + b"".join(strings)
+                prefix = b"".join(map(index.varint, lengths.tolist()))
+                self._data = np.frombuffer(prefix + body, np.uint8)
+                self._checked = [lengths, self._data[len(prefix) :]]
+            else:
+                self._data = array.ravel().view(np.uint8)
+        return self._data
+
+    @property
     def crc(self) -> int:
         if self._crc is None:
-            self._crc = _crc(self._checked)
+            self._crc = _crc(self._checked or [self.data])
         return self._crc
 
     @property
@@ -96,14 +111,14 @@ def data_name(shard: int, count: int) -> str:
     return f"{BUNDLE}.data-{shard:05d}-of-{count:05d}"
 
 
-def shards(sizes: Mapping[str, int]) -> list[list[str]]:
+def shards(sizes: Mapping[str, int], handy: int | None = None) -> list[list[str]]:
     """Groups names, in their order, so that each group has a handy size."""
     groups: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
         if room <= 0:
             groups.append([])
-            room = _SHARD_BYTES
+            room = handy or _SHARD_BYTES
         groups[-1].append(name)
         room -= size
     return groups
@@ -174,7 +189,7 @@ class Reader:
 
         def read_span(span: list[tuple[str, Entry]]) -> None:
             first, last = span[0][1], span[-1][1]
-            buffer = _aligned(last.offset + last.size - first.offset)
+            buffer = aligned(last.offset + last.size - first.offset)
             self._files.read_into(self._paths[first.shard], first.offset, buffer)
             for key, entry in span:
                 data = buffer[entry.offset - first.offset :][: entry.size]
@@ -211,7 +226,8 @@ def _spans(entries: Mapping[str, Entry]) -> list[list[tuple[str, Entry]]]:
     return spans
 
 
-def _aligned(size: int) -> np.ndarray:
+def aligned(size: int) -> np.ndarray:
+    """Memory that TensorFlow can take over without a copy."""
     spare = np.empty(size + _ALIGNMENT, np.uint8)
     return spare[-spare.ctypes.data % _ALIGNMENT :][:size]
 

@@ -2,7 +2,7 @@
 
 import base64
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,49 +10,7 @@ import numpy as np
 from checkpointing.format import containers, encoding, keys
 from checkpointing.format.containers import Form
 from checkpointing.format.encoding import Library
-
-
-class Filled:
-    """The live arrays and containers that one restore has filled so far.
-
-    Two places that share an object at the start may have been saved with different values. Only
-    the first of them keeps the object.
-
-    Args:
-        live: What each place holds before the restore, as `identity.places` gives it.
-        shared: For each place that was saved with the object of another, that other one.
-        replaced: The places that get a new object, since the live one is not theirs to change.
-    """
-
-    def __init__(
-        self,
-        live: Mapping[str, Any] | None = None,
-        shared: Mapping[str, str] | None = None,
-        replaced: Iterable[str] = (),
-    ) -> None:
-        self.live, self.shared, self.replaced = live or {}, shared or {}, set(replaced)
-        self.homes = set(self.shared.values())
-        self.made: dict[str, Any] = {}
-        self.nodes: dict[int, Any] = {}  # the objects inside pytrees, by id
-        self._containers: dict[int, tuple[Any, Any]] = {}
-        self._arrays: dict[int, list[tuple[Any, np.ndarray]]] = {}
-
-    def claim_container(self, like: Any, document: Any) -> bool:
-        return self._containers.setdefault(id(like), (like, document))[1] == document
-
-    def claim_array(self, like: Any, value: np.ndarray) -> bool:
-        """Whether `like` can take `value` without changing what was filled before."""
-        is_view = isinstance(like, np.ndarray) and like.base is not None
-        earlier = self._arrays.setdefault(id(like.base if is_view else like), [])
-        for other, given in earlier:
-            if other is like or (
-                isinstance(other, np.ndarray) and np.may_share_memory(like, other)
-            ):
-                if (given if other is like else like).tobytes() != value.tobytes():
-                    return False
-                break
-        earlier.append((like, value))
-        return True
+from checkpointing.format.filling import Filled
 
 
 class Decoder:
@@ -62,6 +20,7 @@ class Decoder:
         libraries: Those whose tensors come back as such. With None, the result is plain data:
             NumPy arrays, and none of the program's classes.
         filled: If given, the live object's own arrays and containers are filled, where they fit.
+            The caller ends that with `filled.write`.
         on_host: Leave tensors in host memory, whatever device they were on.
     """
 
@@ -76,6 +35,9 @@ class Decoder:
         self._in_place, self._filled = filled is not None, filled or Filled()
         self._plain, self._libraries = libraries is None, libraries or ()
         self._joiner = containers.Joiner(self._plain)
+        # By key, so that what several items shared is made once.
+        self._copies: dict[str, Any] = {}
+        self._stacks: dict[str, list[Any]] = {}
 
     def decode(self, document: Any, like: Any = None, place: str | None = None) -> Any:
         """`like` is what the live object holds in this place. It lends its types."""
@@ -92,8 +54,14 @@ class Decoder:
 
     def _decode(self, document: Any, like: Any, place: str | None) -> Any:
         match document:
-            case {"$array": _}:
-                return self._tensor(self.array(document), document, like, place)
+            case {"$array": key}:
+                if self._in_place:
+                    return self._tensor(self.array(document), document, like, place)
+                if key not in self._copies:
+                    self._copies[key] = self._tensor(self.array(document), document, like)
+                return self._copies[key]
+            case {"$original": key}:
+                return self._arrays[key]
             case {"$scalar": array}:
                 return self.array(array).copy()[()]
             case {"$float": text}:
@@ -130,18 +98,17 @@ class Decoder:
             is_untagged = is_untagged and library.NAME != "tensorflow"  # those came back as arrays
             if tags.get("library") == library.NAME or is_untagged:
                 in_place = (
-                    fills and library.is_tensor(like) and self._filled.claim_array(like, array)
+                    fills and library.is_tensor(like) and self._filled.claim_tensor(like, array)
                 )
                 return library.make(array, {**tags, "on_host": self._on_host}, like, in_place)
-        if not (
+        if (
             fills
             and isinstance(like, np.ndarray)
             and (like.shape, like.dtype, like.flags.writeable) == (array.shape, array.dtype, True)
-            and self._filled.claim_array(like, array)
+            and self._filled.fill_array(like, array)
         ):
-            return array.copy("F" if tags.get("fortran") else "C")
-        np.copyto(like, array)
-        return like
+            return like
+        return array.copy("F" if tags.get("fortran") else "C")
 
     def _container(self, form: Form, document: Any, like: Any, place: str | None) -> Any:
         live = None if like is None else encoding.split(like, self._libraries)
@@ -201,7 +168,7 @@ class Decoder:
     def _columns(self, document: Mapping[str, Any]) -> list[Any]:
         groups = [self._group(group) for group in document["$groups"]]
         if "order" not in document:
-            return groups[0]
+            return list(groups[0])
         items = list(map(iter, groups))
         return [next(items[number]) for number in self.array(document["order"]).tolist()]
 
@@ -212,16 +179,27 @@ class Decoder:
             case {"$scalars": array}:
                 return list(self.array(array))
             case {"$stack": tags}:
-                rows = self.array(tags)
-                if "library" not in tags and rows.ndim > 1:
-                    return list(map(np.ndarray.copy, rows))
-                return [self._tensor(rows[index, ...], tags, None) for index in range(len(rows))]
+                return self._stack(tags)
+            case {"$picks": picks, "stacks": stacks}:
+                rows = list(map(self._stack, stacks))
+                return [rows[stack][row] for stack, row in self.array(picks).tolist()]
             case {"$rows": columns, "names": names}:
                 records: Any = zip(*map(self._columns, columns), strict=True)
                 if names := self.decode(names):
                     records = (dict(zip(names, row, strict=False)) for row in records)
                 return self._joiner.join_all(document, records if names else map(list, records))
         return [self.decode(item) for item in document]
+
+    def _stack(self, tags: Mapping[str, Any]) -> list[Any]:
+        if (key := tags["$array"]) not in self._stacks:
+            rows = self.array(tags)
+            if "library" not in tags and rows.ndim > 1:
+                self._stacks[key] = list(map(np.ndarray.copy, rows))
+            else:
+                self._stacks[key] = [
+                    self._tensor(rows[index, ...], tags, None) for index in range(len(rows))
+                ]
+        return self._stacks[key]
 
 
 def _flat(nested: Any) -> list[Any]:

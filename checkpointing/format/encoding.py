@@ -5,10 +5,11 @@ What JSON lacks becomes an object whose first key starts with `$`.
 
 import base64
 import enum
+import itertools
 import math
 import operator
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -17,10 +18,13 @@ from checkpointing.format import containers, dtypes, keys
 from checkpointing.format.containers import Form
 
 LONG = 1000  # a longer sequence is stored by columns, so that it takes a few arrays
+DEEPEST = 100  # containers inside each other; reading more could exhaust the stack
+_SHORT = 16  # a shorter list is not worth columns, however many there are like it
 _FEW = 8  # so few alike items are not worth an array
 _WIDE = 64  # so many fields are not worth a column each
 
 Tags = dict[str, Any]
+Taking = Literal["copies", "views", "originals"]
 
 
 class Library(Protocol):
@@ -56,6 +60,8 @@ class Encoder:
         arrays: Receives the copies of its arrays, by key. With None, the state is only checked.
         in_place: The value is the object itself, so it must come back with all its types.
         parts: The ids of values that are saved under keys of their own.
+        taking: What `arrays` receives of NumPy's arrays. Views save a copy if the result is used
+            at once. Originals are decoded as the very same objects, and cannot be stored.
 
     Attributes:
         anchors: The keys of values that can be restored only over a live one of their type.
@@ -67,12 +73,19 @@ class Encoder:
         libraries: Sequence[Library] = (),
         in_place: bool = False,
         parts: Container[int] = (),
+        taking: Taking = "copies",
     ) -> None:
         self._copies, self._arrays = arrays is not None, {} if arrays is None else arrays
         self._libraries = libraries
         self._in_place, self._parts = in_place, parts
         self._library_of: dict[type, Library | None] = {}
         self._open: set[int] = set()
+        self._taking = taking if self._copies else "views"
+        self._repeats = int(not in_place)  # see `layout`
+        # What is stored already, by id. Each entry keeps its objects, and so their ids, alive.
+        self._singles: dict[int, tuple[Any, Any]] = {}
+        self._stacks: list[tuple[Any, list[Any]]] = []
+        self._rows: dict[int, int] = {}  # a stack's number and a row in it, as one number
         self.anchors: list[str] = []
 
     def encode(self, value: Any, key: str) -> Any:
@@ -90,10 +103,7 @@ class Encoder:
         if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
             if isinstance(value, np.ma.MaskedArray):
                 raise self._unsavable(key, "holds a masked array")
-            encoded = self._array(np.array(value, order="C", copy=self._copies or None), key)
-            if np.isfortran(value):  # sums and products round by the order in memory
-                encoded["fortran"] = True
-            return {"$scalar": encoded} if isinstance(value, np.generic) else encoded
+            return self._single(value, key, self._numpy)
         if not isinstance(value, enum.Enum | np.generic):
             if isinstance(value, int | str):
                 return value
@@ -102,10 +112,13 @@ class Encoder:
             if isinstance(value, bytes):
                 return {"$bytes": base64.b64encode(value).decode()}
         if library := self._library(value):
-            return self._tensors(library, [value], key, stacked=False)
+            return self._single(value, key, lambda x, key: self._tensors(library, [x], key, False))
         if parts := split(value, self._libraries):
             if id(value) in self._open:
                 raise self._unsavable(key, "contains itself")
+            if len(self._open) >= DEEPEST:
+                problem = f"is nested too deeply (more than {DEEPEST} levels)"
+                raise self._unsavable(keys.owner(key), problem)
             if self._in_place and (extra := containers.extra_attribute(value)):
                 raise self._unsavable(
                     key, f"holds a {type(value).__name__} with {extra!r} beside its items"
@@ -118,6 +131,25 @@ class Encoder:
             return self._array(np.asarray(value).copy(), key)
         raise self._unsavable(key, f"holds a value of type {type(value).__name__}")
 
+    def _single(self, array: Any, key: str, encode: Callable[[Any, str], Any]) -> Any:
+        """Stores an array. One that the items of a buffer share is stored once."""
+        if self._repeats < 2:
+            return encode(array, key)
+        if id(array) not in self._singles:
+            self._singles[id(array)] = array, encode(array, key)
+        return self._singles[id(array)][1]
+
+    def _numpy(self, value: Any, key: str) -> Any:
+        if self._taking == "originals" and not value.dtype.hasobject:
+            self._arrays[key] = value
+            return {"$original": key}
+        encoded = self._array(
+            np.array(value, order="C", copy=self._taking == "copies" or None), key
+        )
+        if np.isfortran(value):  # sums and products round by the order in memory
+            encoded["fortran"] = True
+        return {"$scalar": encoded} if isinstance(value, np.generic) else encoded
+
     def _library(self, value: Any) -> Library | None:
         if (cls := type(value)) not in self._library_of:
             owners = (library for library in self._libraries if library.is_tensor(value))
@@ -126,12 +158,16 @@ class Encoder:
 
     def _container(self, form: Form, contents: Any, key: str) -> Any:
         kind, anchors = form["kind"], len(self.anchors)
+        outer = self._repeats
+        is_long, self._repeats = layout(form, contents, outer)
         if not isinstance(contents, Mapping):
-            encoded = self._sequence(contents, key)
+            encoded = self._sequence(contents, key, is_long)
         elif all(type(name) is str and not name.startswith("$") for name in contents):
             encoded = {n: self._value(item, keys.join(key, n)) for n, item in contents.items()}
         else:
-            encoded = {"$dict": self._sequence([list(pair) for pair in contents.items()], key)}
+            pairs = [list(pair) for pair in contents.items()]
+            encoded = {"$dict": self._sequence(pairs, key, is_long)}
+        self._repeats = outer
         if kind == "defaultdict" and not form["factory"]:
             del self.anchors[anchors:]  # its factory makes live objects for its items
         if kind == "tree" or (self._in_place and containers.needs_live_object(form)):
@@ -140,16 +176,19 @@ class Encoder:
             return encoded
         return {"$tuple": encoded} if kind == "tuple" else {"$typed": encoded, **form}
 
-    def _sequence(self, items: Any, key: str) -> Any:
-        if len(items) > LONG:
-            arrays, anchors = len(self._arrays), len(self.anchors)
-            packed = self._columns(items, key)
+    def _sequence(self, items: Any, key: str, is_long: bool) -> Any:
+        if is_long:
+            tables = self._arrays, self._singles, self._rows
+            sizes, anchors = list(map(len, tables)), len(self.anchors)
+            outer, self._repeats = self._repeats, self._repeats or len(items)
+            packed, self._repeats = self._columns(items, key), outer
             if len(self.anchors) == anchors:
                 return packed
             # Items that need their live counterparts cannot be regrouped.
             del self.anchors[anchors:]
-            while len(self._arrays) > arrays:
-                self._arrays.popitem()
+            for table, size in zip(tables, sizes, strict=True):
+                while len(table) > size:
+                    table.popitem()
         return [self._value(item, f"{key}/{index}") for index, item in enumerate(items)]
 
     def _columns(self, items: Any, key: str) -> dict[str, Any]:
@@ -192,11 +231,10 @@ class Encoder:
                 cls is int and -(2**63) <= min(items) <= max(items) < 2**63
             ):
                 return {"$numbers": self._array(np.array(items, cls), key)}
-            if cls is np.ndarray or issubclass(cls, np.number | np.bool_):
-                stacked = self._array(np.array(items, first.dtype), key)
-                return {"$stack" if cls is np.ndarray else "$scalars": stacked}
-            if library := self._library(first):
-                return {"$stack": self._tensors(library, items, key, stacked=True)}
+            if issubclass(cls, np.number | np.bool_):
+                return {"$scalars": self._array(np.array(items, first.dtype), key)}
+            if cls is np.ndarray or self._library(first):
+                return self._stack(items, key)
             form, contents = split(first, self._libraries) or ({"kind": None}, ())
             has_fields = form["kind"] in ("dataclass", "namespace", "dict")
             is_row = has_fields or form["kind"] in ("list", "tuple", "namedtuple")
@@ -212,6 +250,26 @@ class Encoder:
                     **form,
                 }
         return [self._value(item, f"{key}/{index}") for index, item in enumerate(items)]
+
+    def _stack(self, items: list[Any], key: str) -> dict[str, Any]:
+        """Stores alike arrays as the rows of one, but for those that are rows of one already."""
+        new = {id(item): item for item in items if id(item) not in self._rows}
+        if rows := list(new.values()):
+            if library := self._library(rows[0]):
+                stack = self._tensors(library, rows, key, stacked=True)
+            else:
+                stack = self._array(np.array(rows if self._copies else [], rows[0].dtype), key)
+            self._rows.update(zip(new, itertools.count(len(self._stacks) << 32)))
+            self._stacks.append((stack, rows))
+            if len(rows) == len(items):
+                return {"$stack": stack}
+        numbers = np.array([self._rows[id(item)] for item in items], np.int64)
+        used, positions = np.unique(numbers >> 32, return_inverse=True)
+        picks = np.stack([positions, numbers & 0xFFFFFFFF], axis=1).astype(np.int32)
+        return {
+            "$picks": self._array(picks, f"{key}/picks"),
+            "stacks": [self._stacks[number][0] for number in used.tolist()],
+        }
 
     def _tensors(self, library: Library, tensors: list[Any], key: str, stacked: bool) -> Any:
         if not library.is_storable(tensors[0]):
@@ -249,6 +307,20 @@ class Encoder:
             f"Cannot save {owner!r}: {subject} {problem}{f' at {path[1:]!r}' if path else ''}.",
             f"{remedy}; nothing is pickled.",
         )
+
+
+def layout(form: Form, contents: Any, repeats: int) -> tuple[bool, int]:
+    """Whether a container is stored in bulk, and the `repeats` of what it holds.
+
+    Args:
+        repeats: About how many such containers lie side by side, as the episodes of a buffer do.
+            It is 0 where a restore fills the items in place, which it cannot do in bulk.
+    """
+    count, kind = len(contents), form["kind"]
+    if kind not in ("list", "deque"):
+        return count > LONG, repeats
+    is_long = count > LONG or (count >= _SHORT and count * repeats > LONG)
+    return is_long, count * max(repeats, kind == "deque")
 
 
 def split(value: Any, libraries: Sequence[Library]) -> tuple[Form, Any] | None:

@@ -28,7 +28,7 @@ def places(inventory: Inventory, objects: Iterable[str], queued: bool = False) -
         queued: Include the items of deques, which are never filled in place.
     """
 
-    def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def walk(key: str, value: Any, repeats: int = 0) -> Iterator[tuple[str, Any]]:
         if type(value) in kinds.PLAIN or id(value) in inventory.nested:
             return
         if kinds.is_array(value) or type(value) in (set, bytearray) or kinds.is_tree(value):
@@ -37,11 +37,12 @@ def places(inventory: Inventory, objects: Iterable[str], queued: bool = False) -
             form, contents = split
             if form["kind"] not in _FIXED:
                 yield key, value
-            if len(contents) <= encoding.LONG and (queued or not isinstance(value, deque)):
+            is_long, repeats = encoding.layout(form, contents, repeats)
+            if not is_long and (queued or not isinstance(value, deque)):
                 items = contents.items() if isinstance(contents, Mapping) else enumerate(contents)
                 for name, item in items:
                     if type(item) not in kinds.PLAIN:
-                        yield from walk(keys.join(key, name), item)
+                        yield from walk(keys.join(key, name), item, repeats)
 
     held = (key for key in objects if has_places(inventory.objects[key]))
     return dict(place for key in held for place in walk(key, inventory.objects[key].state_dict()))

@@ -107,6 +107,7 @@ def leaves(
     value: Any,
     numbered: Callable[[str, Any], Iterable[tuple[int, Any]]] | None = None,
     seen: set[int] | None = None,
+    repeats: int = 0,
 ) -> Iterator[tuple[str, Any]]:
     """What lies in nested containers. Of a long one, only the first item is looked at.
 
@@ -119,7 +120,7 @@ def leaves(
         yield key, value
         return
     seen.add(id(value))
-    contents, is_long = split[1], len(split[1]) > encoding.LONG
+    contents, (is_long, repeats) = split[1], encoding.layout(*split, repeats)
     items: Iterable[tuple[Any, Any]]
     if isinstance(contents, Mapping):
         items = contents.items()
@@ -127,7 +128,7 @@ def leaves(
         items = numbered(key, contents) if numbered and not is_long else enumerate(contents)
     for name, item in items:
         if type(item) not in PLAIN:
-            yield from leaves(keys.join(key, name), item, numbered, seen)
+            yield from leaves(keys.join(key, name), item, numbered, seen, repeats)
         if is_long and not is_state(item):
             break
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from checkpointing.errors import MismatchError, describe, mismatch
 from checkpointing.format import keys
-from checkpointing.format.decoding import Filled
 from checkpointing.format.dtypes import Spec
+from checkpointing.format.filling import Filled
 from checkpointing.format.manifest import Manifest
 from checkpointing.state.frameworks import adapter
 from checkpointing.state.identity import places
 from checkpointing.state.inventory import GRADIENTS, Inventory
+from checkpointing.state.python import Held
 from checkpointing.state.snapshot import capture, in_order, load
 
 _UNEXPECTED = "unexpected, saved but not in this state"
@@ -165,9 +166,14 @@ def put(
     # Objects go first, since only they can still refuse.
     filled = filled or Filled()
     with contextlib.ExitStack() as undo:
+        undo.callback(filled.undo)
         for key in in_order(live, documents):
+            is_held = isinstance(live.objects[key], Held)
+            if not (is_held or key in live.roles or key in live.writers):
+                filled.write(for_good=False)  # the user's `load_state_dict` may read the arrays
             arrays: dict[str, np.ndarray] = {}
-            undo.callback(load, live, key, capture(live, key, arrays), arrays, Filled())
+            before = capture(live, key, arrays, taking="originals" if is_held else "copies")
+            undo.callback(load, live, key, before, arrays, Filled())
             try:
                 load(live, key, documents[key], tensors, filled)
             except Exception as error:
@@ -176,6 +182,7 @@ def put(
                     [key],
                 ) from error
         undo.pop_all()
+    filled.write(for_good=True)
     for key, saved in variables.items():
         copies = [tensors[saved]]
         while (name := f"{saved}{keys.REPLICA}{len(copies)}") in tensors:

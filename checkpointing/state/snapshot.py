@@ -7,8 +7,9 @@ import numpy as np
 
 from checkpointing.errors import CheckpointError
 from checkpointing.format import keys
-from checkpointing.format.decoding import Decoder, Filled
-from checkpointing.format.encoding import Encoder
+from checkpointing.format.decoding import Decoder
+from checkpointing.format.encoding import Encoder, Taking
+from checkpointing.format.filling import Filled
 from checkpointing.state import frameworks
 from checkpointing.state.frameworks import adapter
 from checkpointing.state.identity import Origins, has_places, places
@@ -77,6 +78,7 @@ class Snapshot:
         for key in in_order(inventory, self.documents):
             if writers or key not in inventory.writers:
                 load(inventory, key, self.documents[key], self._arrays, filled)
+                filled.write(for_good=True)
         for key, saved in self._values.items():
             adapter("tensorflow").assign(inventory.variables[key], saved)
 
@@ -93,6 +95,7 @@ def capture(
     key: str,
     arrays: dict[str, np.ndarray] | None,
     anchors: set[str] | None = None,
+    taking: Taking = "copies",
 ) -> Any:
     """Returns the state of one object as JSON, and puts copies of its arrays into `arrays`.
 
@@ -100,7 +103,8 @@ def capture(
     """
     item = inventory.objects[key]
     is_held = isinstance(item, Held)
-    encoder = Encoder(arrays, frameworks.in_use(), is_held, inventory.nested if is_held else ())
+    parts = inventory.nested if is_held else ()
+    encoder = Encoder(arrays, frameworks.in_use(), is_held, parts, taking)
     is_optimizer = inventory.roles.get(key) == "optimizer"  # only PyTorch's have a state_dict
     state = (
         adapter("torch_optimizers").state_dict(item, inventory.parts)
@@ -118,7 +122,7 @@ def capture(
 def load(
     inventory: Inventory, key: str, document: Any, arrays: Mapping[str, np.ndarray], filled: Filled
 ) -> None:
-    """Gives one object the state that `capture` returned."""
+    """Gives one object the state that `capture` returned. Its arrays wait in `filled`."""
     item = inventory.objects[key]
     is_held = isinstance(item, Held)
     # PyTorch's modules and optimizers move what they are given. A second copy might not fit.

@@ -93,9 +93,9 @@ class Store(abc.ABC):
         """Like `each`, for calls that move no data. A disk answers sooner than a thread starts."""
         return list(map(ask, items)) if self.is_local else self.each(ask, items)
 
-    def publish(self, name: str, data: bytes) -> None:
+    def publish(self, name: str, parts: Iterable[bytes]) -> None:
         """Writes a file durably and in one step, and makes the folder if need be."""
-        self._folder.publish(name, [data])
+        self._folder.publish(name, parts)
         self._folder.sync(posixpath.dirname(name))
 
     # Only the owner calls the rest.
@@ -139,7 +139,7 @@ class Store(abc.ABC):
         """Replaces a small file in one step."""
         self._check_owner()
         if durable:
-            self.publish(name, data)
+            self.publish(name, [data])
         else:
             self._folder.publish(name, [data], durable=False)
 

@@ -68,7 +68,7 @@ def despite_pruning(read: Callable[Arguments, Result]) -> Callable[Arguments, Re
 def read_manifest(store: Store, step: int) -> Manifest:
     where = f"Checkpoint {step} in {store}"
     with reading(where, step, lambda: step in store.steps()):
-        parsed = Manifest.parse(store.read(f"{folder_name(step)}/{manifest.NAME}"), where)
+        parsed = store.read_manifest(folder_name(step), where)
     if parsed.step != step:
         raise DamagedError(f"{where} is damaged: its manifest is that of step {parsed.step}.")
     return parsed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from checkpointing import catalog, compare, saved
-from checkpointing.errors import CheckpointError, failing
+from checkpointing.errors import CheckpointError, DamagedError, describe, failing
 from checkpointing.format import keys
 from checkpointing.format.decoding import Decoder
 from checkpointing.format.dtypes import Spec
@@ -73,7 +73,11 @@ class Checkpoint:
         """The saved state of one object, with NumPy arrays. Raises KeyError if there is none."""
         document = self._saved.manifest.objects[key]
         arrays = self._saved.read(name for name in self.specs if keys.owner(name) == key)
-        return Decoder(arrays).decode(document)
+        try:
+            return Decoder(arrays).decode(document)
+        except Exception as error:  # its tags lead into NumPy and Python's own constructors
+            problem = f"the state of {key!r} is malformed ({describe(error)})"
+            raise DamagedError(f"{self} is damaged: {problem}.") from error
 
     def verify(self) -> None:
         """Reads every tensor, and raises DamagedError unless each matches its checksum."""

@@ -6,7 +6,7 @@ from typing import Literal
 
 from checkpointing import catalog
 from checkpointing.errors import CheckpointError, failing
-from checkpointing.format.manifest import NAME, Manifest
+from checkpointing.format.manifest import Manifest
 from checkpointing.stores import Location, open_store
 from checkpointing.stores.base import folder_name
 
@@ -46,7 +46,7 @@ def list_checkpoints(directory: Location) -> list[Listed]:
     with failing(f"Cannot read {directory}"):
         store = catalog.find_checkpoints(open_store(directory))
         if catalog.is_single(store):
-            return [_listed(str(store), Manifest.parse(store.read(NAME), str(store)), None)]
+            return [_listed(str(store), store.read_manifest("", str(store)), None)]
         manifests = catalog.survey(store)
         best, rows = catalog.best_step(manifests), []
         for step, manifest in manifests.items():

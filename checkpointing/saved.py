@@ -123,7 +123,7 @@ def find(location: Location, step: catalog.Step = None) -> Saved:
 
         store = catalog.find_checkpoints(store)
         if catalog.is_single(store):
-            parsed = Manifest.parse(store.read(manifest.NAME), str(store))
+            parsed = store.read_manifest("", str(store))
             if step not in (None, parsed.step):
                 raise CheckpointError(f"{store} is checkpoint {parsed.step}, not {step}.")
             return _open_ours(store, parsed, str(store), lambda: catalog.is_single(store))
@@ -165,7 +165,7 @@ def _open_ours(folder: Store, parsed: Manifest, where: str, is_kept: Callable[[]
                     f"{where} is damaged: {name} has {size} bytes, not {parsed.files[name]}."
                 )
         table = parsed.check_index(folder.read(manifest.INDEX), where)
-        return bundle.Reader(folder, list(parsed.data_files()), table, where)
+        return bundle.Reader(folder, parsed.data_files(), table, where)
 
     return Saved(where, parsed, open_reader, is_kept)
 

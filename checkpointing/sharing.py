@@ -160,7 +160,7 @@ class TensorWriter:
                 for name, size in manifest.data_files().items()
             ]
             table = manifest.check_index(self._store.read(f"{folder}/{INDEX}"), folder)
-            for name, entry in index.parse(table).items():
+            for name, entry in index.parse(table, [file.size for file in files], folder).items():
                 files[entry.shard].written.entries[name] = entry
             self._files[step] = [file for file in files if file.size >= _LEAST_BYTES]
         return self._files[step]

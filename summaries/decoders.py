@@ -7,6 +7,7 @@ import wave
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.compat.proto.event_pb2 import Event
@@ -143,7 +144,8 @@ def tensor(value: Summary.Value) -> np.ndarray:
 
 def text(value: Summary.Value) -> Any:
     """Returns a string, or nested lists of strings for a table."""
-    strings = tensor(value)
+    if (strings := tensor(value)).dtype != object:
+        raise ValueError(f"expected strings, got {strings.dtype}")
     decoded = [item.decode(errors="replace") for item in strings.flat]
     return np.array(decoded, object).reshape(strings.shape).tolist()
 
@@ -153,6 +155,7 @@ def hparams(value: Summary.Value) -> dict[str, Any]:
 
     data = HParamsPluginData.FromString(value.metadata.plugin_data.content)
     if value.tensor.string_val and data.HasField("session_start_info"):
-        return json.loads(value.tensor.string_val[0])  # ours, with the types that were given
+        # Ours, with the types that were given. Only Python's JSON has NaN.
+        return msgspec.convert(json.loads(value.tensor.string_val[0]), dict[str, Any])
     items = sorted(data.session_start_info.hparams.items())
     return {name: getattr(item, item.WhichOneof("kind") or "string_value") for name, item in items}

@@ -14,20 +14,26 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
+import msgspec
 from google.protobuf.unknown_fields import UnknownFieldSet
 from tensorboard.compat.proto.event_pb2 import Event
 
 from summaries import events, records
 
-_T = TypeVar("_T", "Header", "Earlier")
+Size = Annotated[int, msgspec.Meta(ge=0, le=2**60)]  # a few of these still add up in an int64
+Step = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 FORMAT = 2
 VERSION = "brain.Event:2"
 _SIGNATURE = "stepkeeper "
 _HEADER_FIELD = 1000  # a field that `Event` does not have, and that other readers pass over
 _OWN_NAME = re.compile(r"(.*)\.(\d{9})\.([0-9a-f]{16})")
+
+
+class MalformedHeaderError(ValueError):
+    """A file's first record is signed as ours, but holds no header."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +84,8 @@ class Earlier:
     """What a restart needs to know of the files before a segment, so that it need not read them."""
 
     listing: str  # the `digest` of those files; if it differs today, the rest is out of date
-    streams: dict[str, tuple[str, int]]  # each one's suffix, and how many of its bytes they hold
-    steps: dict[str, int]  # each tag's highest step
+    streams: dict[str, tuple[str, Size]]  # each one's suffix, and how many of its bytes they hold
+    steps: dict[str, Step]  # each tag's highest step
 
 
 @dataclass(frozen=True)
@@ -88,9 +94,9 @@ class Header:
 
     suffix: str
     stream: str
-    offset: int  # where in the stream this file's events begin
-    limits: dict[str, int] = field(default_factory=dict)  # earlier streams now end at these sizes
-    marker: int = 0  # bytes between header and events, which tell TensorBoard the same
+    offset: Size  # where in the stream this file's events begin
+    limits: dict[str, Size] = field(default_factory=dict)  # earlier streams now end at these sizes
+    marker: Size = 0  # bytes between header and events, which tell TensorBoard the same
     earlier: Earlier | None = None
     restarted: float | None = None  # as in `Stream`
 
@@ -107,19 +113,19 @@ class Header:
         writer = event.source_metadata.writer
         if not writer.startswith(_SIGNATURE):
             return None
-        fields = json.loads(writer.removeprefix(_SIGNATURE))  # all of them, in format 1
-        for extra in UnknownFieldSet(event):
-            if extra.field_number == _HEADER_FIELD:
-                fields |= json.loads(extra.data)
-        if (version := fields["format"]) > FORMAT or "stream" not in fields:
-            raise ValueError(f"{path} is in event format {version}; upgrade stepkeeper to read it.")
-        earlier = fields.get("earlier")
-        return _from_known(Header, fields | {"earlier": earlier and _from_known(Earlier, earlier)})
-
-
-def _from_known(cls: type[_T], fields: Mapping[str, Any]) -> _T:
-    """A format may gain optional fields, so a file may have fewer than `cls`, or more."""
-    return cls(**{f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields})
+        texts = [writer.removeprefix(_SIGNATURE)]  # it has all the fields, in format 1
+        texts += [x.data for x in UnknownFieldSet(event) if x.field_number == _HEADER_FIELD]
+        fields: dict[str, Any] = {}
+        try:
+            for text in texts:
+                fields |= msgspec.json.decode(text, type=dict[str, Any])
+            version = msgspec.convert(fields.get("format"), int)
+            if version <= FORMAT and "stream" in fields:
+                # A format may gain optional fields, so a file may have fewer, or more.
+                return msgspec.convert(fields, cls)
+        except (msgspec.DecodeError, RecursionError, TypeError, UnicodeError) as error:
+            raise MalformedHeaderError(f"its header has a wrong value: {error}") from None
+        raise ValueError(f"{path} is in event format {version}; upgrade stepkeeper to read it.")
 
 
 def digest(sizes: Mapping[str, int]) -> str:

@@ -15,7 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import SummaryMetadata
 
 from summaries import bulk, decoders, records
 from summaries.folders import Folder
-from summaries.history import Header
+from summaries.history import Header, MalformedHeaderError
 
 # One value of one event. Scalars are held here; anything else is read when it is asked for.
 POINT = np.dtype(
@@ -101,7 +101,7 @@ class Index:
             is_first = (begin, end) == (start, start + len(first))
             return first if is_first else self.folder.read(file.name, begin, end)
 
-        for block in records.read_blocks(read, start, size, lambda at: self._report(file, at)):
+        for block in records.read_blocks(read, start, size, functools.partial(self.report, file)):
             points = self._points(file, block)
             if len(times := points["wall_time"]):
                 file.times = min(file.times[0], times.min()), max(file.times[1], times.max())
@@ -172,9 +172,14 @@ class Index:
         try:
             event = Event.FromString(block.payload(i))
         except DecodeError:
-            self._report(file, offset)
+            self.report(file, offset)
             return
-        if offset == 0 and (header := Header.parse(event, f"{self.folder}/{file.name}")):
+        try:
+            header = None if offset else Header.parse(event, f"{self.folder}/{file.name}")
+        except MalformedHeaderError as error:
+            self.report(file, offset, str(error))
+            return
+        if header:
             file.header, file.body = header, size + header.marker
         if event.session_log.status == SessionLog.START and not file.header:
             file.restarts[offset] = event.step
@@ -184,7 +189,11 @@ class Index:
                 # A copy, since a part of a message keeps the whole of it alive.
                 self.metadata[name] = SummaryMetadata.FromString(value.metadata.SerializeToString())
             if kind := decoders.kind_of(value, self.metadata.get(name)):
-                number = decoders.scalar(value) if kind == "scalar" else 0.0
+                try:
+                    number = decoders.scalar(value) if kind == "scalar" else 0.0
+                except ValueError as error:
+                    self.report(file, offset, f"the tensor of {name!r} is malformed: {error}")
+                    continue
                 tag = self._number(Tag(name, kind))
                 yield tag, event.step, event.wall_time, number, file.number, offset, size, item
 
@@ -194,10 +203,11 @@ class Index:
             self.tags.append(tag)
         return self._numbers[tag]
 
-    def _report(self, file: File, offset: int) -> None:
+    def report(self, file: File, offset: int, cause: str = "") -> None:
+        """Warns of a damaged record, once."""
         if (file.name, offset) not in self._damage:
             self._damage.add((file.name, offset))
-            _warn_of_damage(f"{self.folder}/{file.name}", offset)
+            _warn_of_damage(f"{self.folder}/{file.name}", offset, cause)
 
 
 def parse_events(folder: Folder, name: str, start: int, size: int) -> Iterator[tuple[Event, int]]:
@@ -211,8 +221,9 @@ def parse_events(folder: Folder, name: str, start: int, size: int) -> Iterator[t
                 report(block.offset + begin)
 
 
-def _warn_of_damage(path: str, offset: int) -> None:
-    message = f"{path} is damaged at byte {offset}; reading on from the next sound record."
+def _warn_of_damage(path: str, offset: int, cause: str = "") -> None:
+    why = f" ({cause:.200})" if cause else ""
+    message = f"{path} is damaged at byte {offset}{why}; reading on from the next sound record."
     warnings.warn(message, DamageWarning, stacklevel=2)
 
 

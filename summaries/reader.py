@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 from summaries import decoders
@@ -65,7 +66,8 @@ class Run:
     def hparams(self) -> dict[str, Any]:
         """The latest value of each hyperparameter. Dots join nested names; secrets are masked."""
         names = [name for name, kind in self._rows if kind == "hparams"]
-        dicts = [d for name in names for d in self._load(name, "hparams", decoders.hparams).values]
+        series = [self._load(name, "hparams", decoders.hparams, skip_bad=True) for name in names]
+        dicts = [hparams for each in series for hparams in each.values]
         return mask_secrets({name: value for hparams in dicts for name, value in hparams.items()})
 
     def scalars(self, tag: str) -> Series[np.ndarray]:
@@ -144,11 +146,25 @@ class Run:
         hint = f"its kind is {self.tags[tag]}" if tag in self.tags else f"it has {others!s:.300}"
         raise KeyError(f"{folder} has no {kind} {tag!r}; {hint}.")
 
-    def _load(self, tag: str, kind: str, decode: Callable[[Any], Any]) -> Series[list]:
-        points = self._points[self._find(tag, kind)]
-        events = zip(self._index.events(points), points["item"].tolist(), strict=True)
-        values = [decode(decoders.values_of(event)[item]) for event, item in events]
-        return Series(points["step"].copy(), values, points["wall_time"].copy())
+    def _load(
+        self, tag: str, kind: str, decode: Callable[[Any], Any], skip_bad: bool = False
+    ) -> Series[list]:
+        index, points = self._index, self._points[self._find(tag, kind)]
+        places = points[["file", "offset", "item"]].tolist()
+        values = {}
+        for row, event in enumerate(index.events(points)):
+            number, offset, item = places[row]
+            try:
+                values[row] = decode(decoders.values_of(event)[item])
+            except (DecodeError, RecursionError, ValueError) as error:
+                file, cause = index.files[number], f"the value of {tag!r} cannot be read: {error}"
+                if not skip_bad:
+                    raise ValueError(
+                        f"{index.folder}/{file.name}, byte {offset}: {cause}"
+                    ) from None
+                index.report(file, offset, cause)
+        points = points[list(values)]
+        return Series(points["step"].copy(), list(values.values()), points["wall_time"].copy())
 
 
 def read_run(directory: Location, *, raw: bool = False) -> Run:

@@ -15,6 +15,7 @@ Read: TypeAlias = Callable[[int, int], bytes]  # the bytes of a file from one of
 HEAD = 12
 OVERHEAD = 16
 BLOCK = 1 << 20
+MOST_BYTES = 512 << 20  # of a payload
 
 _uint32 = struct.Struct("<I").pack
 # Where a record may start: a 64-bit length between 1 and 4 GiB, then a checksum.
@@ -34,6 +35,11 @@ class Block(NamedTuple):
 
 def frame(payload: bytes) -> bytes:
     """Returns the record that holds `payload`."""
+    if len(payload) > MOST_BYTES:
+        raise ValueError(
+            f"An event of {len(payload) >> 20} MiB is over the limit of {MOST_BYTES >> 20} MiB; "
+            "log less in one call."
+        )
     return _head(len(payload)) + payload + _uint32(_mask(crc32c(payload)))
 
 
@@ -43,12 +49,12 @@ def whole_prefix(data: bytes) -> int:
 
 
 def read_blocks(
-    read: Read, offset: int, size: int, on_damage: Callable[[int], None]
+    read: Read, offset: int, size: int, on_damage: Callable[[int, str], None]
 ) -> Iterator[Block]:
     """Yields the sound records from `offset` on, about a megabyte at a time.
 
     An unfinished last record ends the file. Other damage is passed over, after a call to
-    `on_damage` with its offset.
+    `on_damage` with its offset and the cause, if that is known.
     """
     wanted = BLOCK
     while size - offset >= OVERHEAD:
@@ -61,12 +67,16 @@ def read_blocks(
         elif not count and (length := _record_size(data[:HEAD])):
             if offset + length > size or length <= wanted:
                 return
-            wanted = length
+            if length - OVERHEAD <= MOST_BYTES:
+                wanted = length
+            else:
+                on_damage(offset, f"the record is over the limit of {MOST_BYTES >> 20} MiB")
+                offset += length
         else:
             resume = _next_head(read, offset + 1, size)
             # A power cut can leave zeros where the last records were to go.
             if resume < size or data.strip(b"\0"):
-                on_damage(offset)
+                on_damage(offset, "")
             offset = resume
 
 

@@ -174,12 +174,13 @@ class Reader:
     """The tensors of one of our checkpoints. Keys are their names without `SUFFIX`.
 
     Args:
-        paths: The data files in `files`, in their order.
+        sizes: Those of the data files in `files`, by their names and in their order.
     """
 
-    def __init__(self, files: Files, paths: list[str], table: bytes, where: str) -> None:
-        self._files, self._paths, self._where = files, paths, where
-        self._entries = {n.removesuffix(SUFFIX): entry for n, entry in index.parse(table).items()}
+    def __init__(self, files: Files, sizes: dict[str, int], table: bytes, where: str) -> None:
+        self._files, self._paths, self._where = files, list(sizes), where
+        entries = index.parse(table, list(sizes.values()), where)
+        self._entries = {n.removesuffix(SUFFIX): entry for n, entry in entries.items()}
         self.specs = {key: entry.spec for key, entry in self._entries.items()}
 
     def read(self, keys: Iterable[str], *, verify_rest: bool = False) -> dict[str, np.ndarray]:

@@ -164,9 +164,11 @@ class Encoder:
             encoded = self._sequence(contents, key, is_long)
         elif all(type(name) is str and not name.startswith("$") for name in contents):
             encoded = {n: self._value(item, keys.join(key, n)) for n, item in contents.items()}
+        elif is_long:
+            encoded = {"$dict": self._sequence(list(map(list, contents.items())), key, is_long)}
         else:
-            pairs = [list(pair) for pair in contents.items()]
-            encoded = {"$dict": self._sequence(pairs, key, is_long)}
+            pairs = enumerate(contents.items())
+            encoded = {"$dict": [self._sequence(pair, f"{key}/{n}", False) for n, pair in pairs]}
         self._repeats = outer
         if kind == "defaultdict" and not form["factory"]:
             del self.anchors[anchors:]  # its factory makes live objects for its items

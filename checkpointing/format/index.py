@@ -4,13 +4,16 @@ It is TensorFlow's own format, a LevelDB table from names to `BundleEntryProto` 
 it here lets a checkpoint point into a file that an earlier one wrote, and needs no TensorFlow.
 """
 
+import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import DecodeError
 
+from checkpointing.errors import DamagedError
 from checkpointing.format import dtypes
 
 _SCHEMA = """
@@ -73,15 +76,27 @@ def serialize(entries: Mapping[str, Entry], shards: int) -> bytes:
     return bytes(table) + footer.ljust(_FOOTER_BYTES - len(_MAGIC), b"\0") + _MAGIC
 
 
-def parse(table: bytes) -> dict[str, Entry]:
-    """Reads an index that a manifest has vouched for."""
-    *_, at = read_varints(table, len(table) - _FOOTER_BYTES, 2)
-    return {
-        name.decode(): _unpack(value)
-        for _, handle in _rows(table, table[at:])
-        for name, value in _rows(table, handle)
-        if name
-    }
+def parse(table: bytes, sizes: Sequence[int], where: str) -> dict[str, Entry]:
+    """Reads an index, and checks that each tensor lies within data files of these sizes."""
+    try:
+        *_, at = read_varints(table, len(table) - _FOOTER_BYTES, 2)
+        entries = {
+            name.decode(): _unpack(value)
+            for _, handle in _rows(table, table[at:])
+            for name, value in _rows(table, handle)
+            if name
+        }
+        if all(_fits(entry, sizes) for entry in entries.values()):
+            return entries
+    except (DecodeError, LookupError, OverflowError, TypeError, ValueError, struct.error):
+        pass
+    raise DamagedError(f"{where} is damaged: its index does not describe its data files.")
+
+
+def _fits(entry: Entry, sizes: Sequence[int]) -> bool:
+    (shape, dtype), shard, offset, size, _ = entry
+    is_sized = math.prod(shape) <= size if dtype == "string" else entry.spec.nbytes == size
+    return is_sized and min(shard, offset, *shape) >= 0 and offset + size <= sizes[shard]
 
 
 def mask(crc: int) -> int:

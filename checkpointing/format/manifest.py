@@ -1,13 +1,14 @@
 """`manifest.json`: all that a checkpoint holds besides its tensors."""
 
-import dataclasses
 import json
 import re
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import google_crc32c
+import msgspec
+import numpy as np
 
 from checkpointing.errors import CheckpointError, DamagedError
 from checkpointing.format import keys
@@ -17,6 +18,24 @@ FORMAT = 3
 NAME = "manifest.json"
 BUNDLE = "state"
 INDEX = f"{BUNDLE}.index"
+MOST_BYTES = 256 << 20
+DEEPEST = 500  # levels of JSON; a state within `encoding.DEEPEST` takes fewer
+
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+class _Details(msgspec.Struct):
+    """What a file must hold beyond what the types of `Manifest` say."""
+
+    class Ranking(msgspec.Struct):
+        metric: str
+        mode: Literal["min", "max"]
+
+    step: Annotated[int, msgspec.Meta(ge=0)]
+    time: Annotated[float, msgspec.Meta(ge=0, le=1e11)] = 0
+    metrics: dict[str, float] = {}
+    ranking: Ranking | None = None
+    labels: dict[str, dict[int, tuple[str, str, str]]] = {}
 
 
 @dataclass
@@ -47,13 +66,22 @@ class Manifest:
         fields = {"format": self.format, **vars(self), "metrics": metrics}
         lines = [f' "{name}": {json.dumps(value)}' for name, value in fields.items()]
         body = (",\n".join(lines) + "}\n").encode()
-        return _first_line(body) + b"\n" + body
+        if len(data := _first_line(body) + b"\n" + body) > MOST_BYTES:
+            largest = max(self.objects, key=lambda key: len(json.dumps(self.objects[key])))
+            raise CheckpointError(
+                f"Cannot save step {self.step}: what is no array in the state, such as text, takes "
+                f"more than {MOST_BYTES >> 20} MiB. The largest part is {largest!r}.",
+                "Keep that data in NumPy arrays, which have no limit.",
+            )
+        return data
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> "Manifest":
         """Reads a manifest. `where` names its checkpoint in errors."""
         first, _, body = data.partition(b"\n")
         sound = first == _first_line(body)
+        if _is_too_deep(data):
+            raise DamagedError(f"{where} is damaged: {NAME} is nested over {DEEPEST} levels deep.")
         try:
             fields = json.loads(data)
             version = fields["format"]
@@ -68,9 +96,11 @@ class Manifest:
             )
         if not sound:
             raise DamagedError(f"{where} is damaged: {NAME} does not match its checksum.")
-        known = [f.name for f in dataclasses.fields(cls)]
-        manifest = cls(**{name: fields[name] for name in known if name in fields})
-        manifest.metrics = {name: float(value) for name, value in manifest.metrics.items()}
+        try:
+            details = msgspec.convert(fields, _Details, strict=False)  # metrics are text
+            manifest = msgspec.convert(fields | {"metrics": details.metrics}, cls)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise DamagedError(f"{where} is damaged: {NAME} has a wrong value ({error}).") from None
         for name in manifest.files:
             if not is_ours(name):
                 raise CheckpointError(
@@ -109,6 +139,23 @@ def is_ours(name: str) -> bool:
 
 def checksum(data: bytes) -> str:
     return f"{google_crc32c.value(data):08x}"
+
+
+def _is_too_deep(data: bytes) -> bool:
+    """Counts the open brackets outside strings, without parsing."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
+    if len(marks) <= DEEPEST:
+        return False
+    depth = quotes = 0
+    for start in range(0, len(marks), 1 << 20):
+        piece = np.frombuffer(marks[start : start + (1 << 20)], np.uint8)
+        counts = quotes + np.cumsum(piece == ord('"'))
+        changes = np.isin(piece, list(b"[{")).astype(int) - np.isin(piece, list(b"]}"))
+        depths = depth + np.cumsum(changes * (counts % 2 == 0))
+        if depths.max() > DEEPEST:
+            return True
+        depth, quotes = depths[-1], counts[-1]
+    return False
 
 
 def _first_line(body: bytes) -> bytes:

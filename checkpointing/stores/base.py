@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from checkpointing.errors import LockedError
-from checkpointing.format.manifest import BUNDLE
+from checkpointing.errors import DamagedError, LockedError
+from checkpointing.format.manifest import BUNDLE, MOST_BYTES, NAME, Manifest
 from summaries import Folder
 
 Item = TypeVar("Item")
@@ -93,10 +93,18 @@ class Store(abc.ABC):
         """Like `each`, for calls that move no data. A disk answers sooner than a thread starts."""
         return list(map(ask, items)) if self.is_local else self.each(ask, items)
 
+    def read_manifest(self, folder: str, where: str) -> Manifest:
+        """The manifest in one of its folders, or in "" itself. `where` names that in errors."""
+        data = self._folder.read_at_most(posixpath.join(folder, NAME), MOST_BYTES)
+        if data is None:
+            raise DamagedError(
+                f"{where} is damaged: {NAME} is over the limit of {MOST_BYTES >> 20} MiB."
+            )
+        return Manifest.parse(data, where)
+
     def publish(self, name: str, parts: Iterable[bytes]) -> None:
         """Writes a file durably and in one step, and makes the folder if need be."""
         self._folder.publish(name, parts)
-        self._folder.sync(posixpath.dirname(name))
 
     # Only the owner calls the rest.
 
@@ -138,10 +146,7 @@ class Store(abc.ABC):
     def write(self, name: str, data: bytes, *, durable: bool) -> None:
         """Replaces a small file in one step."""
         self._check_owner()
-        if durable:
-            self.publish(name, [data])
-        else:
-            self._folder.publish(name, [data], durable=False)
+        self._folder.publish(name, [data], durable=durable)
 
     def point_at(self, steps: Sequence[int]) -> None:
         """Rewrites the `checkpoint` file. Its paths are relative, so that folders can be moved."""

@@ -42,7 +42,6 @@ class LocalStore(Store):
 
     def acquire(self) -> None:
         self._folder.make()
-        self._folder.sync()
         self._require_renaming()
         super().acquire()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from summaries.folders.locks import Lock
 
 DRAFT = ".draft-"  # starts the name of a file that is still being written
+_FIRST_BYTES = 1 << 20
 
 
 class Folder(abc.ABC):
@@ -72,6 +73,15 @@ class Folder(abc.ABC):
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         """Returns a file's bytes, or those from `start` to `end`."""
 
+    def read_at_most(self, name: str, most: int) -> bytes | None:
+        """Returns a file's bytes, or None if it has more than `most`."""
+        if not self.is_remote:
+            return self.read(name) if self.size(name) <= most else None
+        data = self.read(name, 0, min(most, _FIRST_BYTES) + 1)  # most files take one request
+        if len(data) > _FIRST_BYTES:
+            return self.read(name) if self.size(name) <= most else None
+        return data if len(data) <= most else None
+
     def read_each(self, ranges: Sequence[tuple[str, int, int]]) -> Iterable[bytes]:
         """Does `read(name, start, end)` for each of `ranges`, side by side where that helps."""
         return (self.read(*each) for each in ranges)
@@ -128,7 +138,7 @@ class Folder(abc.ABC):
         """Frees the parts of multipart uploads that a kill left. S3 bills them, but hides them."""
 
     def make(self, name: str = "") -> None:  # noqa: B027 (at a URL, writing a file does that)
-        """Makes the folder, or one inside it. The next `sync` makes that durable."""
+        """Makes the folder, or one inside it, durably."""
 
     def sync(self, *names: str | Path) -> None:  # noqa: B027 (what is uploaded is durable)
         """Makes the contents of these files, and the names in these folders, durable."""

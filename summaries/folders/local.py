@@ -21,7 +21,6 @@ class LocalFolder(Folder):
     def __init__(self, path: str) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.address = str(self.path)
-        self._unsynced: set[Path] = set()  # the parents of the folders that `make` has made
 
     def __str__(self) -> str:
         return self.address
@@ -70,8 +69,9 @@ class LocalFolder(Folder):
 
     def make(self, name: str = "") -> None:
         if not (path := Path(self.address_to_write(name))).is_dir():
-            self._unsynced |= {new.parent for new in (path, *path.parents) if not new.exists()}
+            parents = [new.parent for new in (path, *path.parents) if not new.exists()]
             path.mkdir(parents=True, exist_ok=True)
+            self.sync(*parents)  # whoever finds the folder later takes it for durable
 
     def publish(self, name: str, parts: Iterable[bytes], *, durable: bool = True) -> None:
         self.make(os.path.dirname(name))
@@ -86,6 +86,8 @@ class LocalFolder(Folder):
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
+        if durable:
+            self.sync(os.path.dirname(name))
 
     def open_for_append(self, name: str) -> io.FileIO:
         self.make(os.path.dirname(name))
@@ -114,8 +116,7 @@ class LocalFolder(Folder):
                     draft.unlink()
 
     def sync(self, *names: str | Path) -> None:
-        parents, self._unsynced = self._unsynced, set()
-        for name in (*names, *parents):
+        for name in names:
             try:
                 _sync(self.path / name)
             except FileNotFoundError:

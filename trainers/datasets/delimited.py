@@ -13,8 +13,10 @@ from trainers.datasets import files
 
 IsValue = Callable[[str], object]
 
+MOST_BYTES = 256 << 20  # Each cell becomes an object, which takes many times its bytes.
+
 _DELIMITERS = "\t;|, "  # In a tie the first wins, since names and numbers contain the last ones.
-_RULE = re.compile(r"[-=+|: \t]*(---|===)[-=+|: \t]*|sep=.|```\w*")
+_RULE = re.compile(r"(?=.*?(---|===))[-=+|: \t]*|sep=.|```\w*")
 _COMMENT = re.compile(r"\s*(#|//)")
 _MISSING = re.compile(r"|[-?.]|#?n/?a|nan|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]", re.IGNORECASE)
 _YEAR = re.compile(r"(19|20)\d\d")
@@ -52,6 +54,9 @@ def read(path: Path, is_value: IsValue, header: bool | None = None) -> Sheet:
         is_value: Tells a cell of data from a name.
         header: Whether a first row with values in it is the header. None works that out.
     """
+    if path.is_file() and files.is_larger(path, MOST_BYTES):  # A pipe can be read only once.
+        cause = f"this table is over the limit of {MOST_BYTES >> 20} MiB of text"
+        raise files.fault(path, f"{cause}; use fewer of its rows or columns.")
     lines = [(number, text) for number, text in files.lines(path) if not _RULE.fullmatch(text)]
     sample = [text for _, text in lines if not text.startswith(("# ", "//"))]
     delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample[:200], delimiter, is_value))

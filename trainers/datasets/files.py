@@ -23,6 +23,7 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _START = 1 << 24
+LONGEST_LINE = 1 << 24  # in characters
 
 
 def fault(path: Path, cause: str, line: int | None = None) -> ValueError:
@@ -60,6 +61,14 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
+def is_larger(path: Path, most: int) -> bool:
+    """Whether a file has more bytes than `most`, once decompressed. None of them are kept."""
+    with open_bytes(path) as stream:
+        while most >= 0 and (piece := stream.read(1 << 20)):
+            most -= len(piece)
+    return most < 0
+
+
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yields the number and the text of each line that is not blank, without its line end."""
     with open_bytes(path) as stream:
@@ -72,10 +81,13 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         match = max(matches, key=lambda m: m.encoding == "utf_8" and 0 not in start, default=None)
         try:
             with io.TextIOWrapper(buffered, match.encoding if match else "utf_8") as text:
-                for number, line in enumerate(text, 1):
+                for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
                     if "\0" in line:
                         cause = "this is binary data, or not whole UTF-16; name a text file."
                         raise fault(path, cause, number)
+                    if len(line) > LONGEST_LINE and line[-1] != "\n":
+                        cause = f"this line is over the limit of {LONGEST_LINE:,} characters"
+                        raise fault(path, f"{cause}; put each record on a line of its own.", number)
                     # Files that were joined have byte-order marks inside, and DOS ends with Ctrl-Z.
                     line = line.strip("\ufeff\x1a\n")
                     if line and not line.isspace():

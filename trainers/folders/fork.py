@@ -10,7 +10,7 @@ from typing import Literal
 
 from checkpointing import Checkpoint, CheckpointError
 from checkpointing.internal import despite_pruning, documents
-from summaries import copy_run, mask_urls
+from summaries import copy_run, mask_urls, open_folder
 from trainers import draws
 from trainers.run.folder import Origin, RunFolder
 from trainers.run.record import KEY, WRITERS, Record, without_secrets
@@ -72,6 +72,7 @@ def _copy_and_rename(parent: RunFolder, child: RunFolder, step: Step, given: str
             raise
     finally:
         shutil.rmtree(aside, ignore_errors=True)
+    open_folder(path.parent).sync("")
     for left_by_a_kill in glob.glob(glob.escape(prefix) + "[0-9a-f]" * 32):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     return fork(parent.location, path, step)

@@ -9,11 +9,15 @@ import os
 import posixpath
 from typing import Any, BinaryIO
 
+import msgspec
+
 from summaries import SummaryWriter, mask_urls, open_folder, read_events
 from trainers.errors import TrainingError
 
 CONFIG = "config.json"
 ORIGIN = "fork.json"
+MOST_JSON_BYTES = 64 << 20
+MOST_LOG_BYTES = 1 << 30  # of the files that grow line by line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +66,14 @@ class RunFolder:
 
     def read(self, name: str) -> bytes | None:
         """A file's content, or None if there is no such file."""
+        most = MOST_JSON_BYTES if name.endswith(".json") else MOST_LOG_BYTES
         try:
-            return self._files.read(name)
+            content = self._files.read_at_most(name, most)
         except FileNotFoundError:
             return None
+        if content is None:
+            raise ValueError(f"{self}/{name} is over the limit of {most >> 20} MiB. Move it away.")
+        return content
 
     def write(self, name: str, content: bytes) -> None:
         """Replaces a file in one step."""
@@ -95,13 +103,15 @@ class RunFolder:
         if (content := self.read(ORIGIN)) is None:
             return None
         try:
-            fields = json.loads(content)
-            parent, given = mask_urls(fields["parent"]), mask_urls(fields["given"])
-            return Origin(parent, given, fields["step"], fields["complete"])
-        except (KeyError, TypeError, ValueError):
+            origin = msgspec.convert(json.loads(content), Origin)  # A path need not be UTF-8.
+        except (RecursionError, ValueError) as error:
             raise ValueError(
-                f"{self}/{ORIGIN} is damaged. It only names the run's parent, so you can delete it."
+                f"{self}/{ORIGIN} is damaged. It only names the run's parent, so you can delete "
+                f"it. ({error})"
             ) from None
+        return dataclasses.replace(
+            origin, parent=mask_urls(origin.parent), given=mask_urls(origin.given)
+        )
 
     def record_origin(self, origin: Origin) -> None:
         self.write(ORIGIN, _as_json(dataclasses.asdict(origin)))

@@ -2,9 +2,12 @@
 
 import dataclasses
 import re
+import zlib
 from typing import Any, Self
 
-from checkpointing import Checkpoint, CheckpointError
+import msgspec
+
+from checkpointing import Checkpoint, CheckpointError, DamagedError
 from summaries.internal import mask_secrets
 from trainers.run.identity import Identity
 from trainers.run.progress import Phase, Progress
@@ -65,17 +68,38 @@ class Record:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         try:
-            fields = upgrade(checkpoint.state_dict(KEY))
+            saved = checkpoint.state_dict(KEY)
         except KeyError:
             raise CheckpointError(
                 f"{checkpoint} was not saved by a Trainer, so there is no run to go with it.",
                 "In Python, warm_start loads its weights, and a manager's rollback restores it.",
             ) from None
-        del fields["format"]
-        fields["progress"] = Progress(**fields["progress"])
-        fields["edits"] = [Edit(**edit) for edit in fields["edits"]]
+        try:
+            return cls._checked(upgrade(saved))
+        except (
+            AttributeError,
+            LookupError,
+            RecursionError,
+            TypeError,
+            ValueError,
+            zlib.error,
+        ) as error:
+            raise DamagedError(
+                f"{checkpoint} is damaged: its record of the run has a wrong value ({error}).",
+                "Go on from an earlier checkpoint, with `stepkeeper rewind`.",
+            ) from error
+
+    @classmethod
+    def _checked(cls, fields: dict[str, Any]) -> Self:
+        """Raises unless the fields have their declared types."""
         packed = fields.pop("identity", None)
-        return cls(**fields, identity=None if packed is None else Identity.unpack(packed))
+        progress = msgspec.to_builtins(fields["progress"], enc_hook=_as_python)
+        record = msgspec.convert(fields | {"progress": progress}, cls)
+        msgspec.convert(msgspec.to_builtins(record.position, enc_hook=_as_python), Position)
+        msgspec.convert(record.config, dict[str, Any])
+        if packed is None:
+            return record
+        return dataclasses.replace(record, identity=Identity.unpack(packed))
 
     @property
     def position(self) -> Position:
@@ -94,6 +118,11 @@ class Record:
             "identity": self.identity and self.identity.packed,
         }
         return {"format": FORMAT, **vars(self), **plain}
+
+
+def _as_python(number: Any) -> Any:
+    """A result or a count may be one of NumPy's numbers, which msgspec takes for no number."""
+    return number.item()
 
 
 def upgrade(saved: dict[str, Any]) -> dict[str, Any]:

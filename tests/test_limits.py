@@ -141,7 +141,8 @@ def test_nothing_is_written_that_could_not_be_read(tmp_path, monkeypatch):
 )
 def test_a_wrong_type_in_a_manifest_is_damage(tmp_path, stored, wrong):
     fuzz.rewrite_manifest(stored, lambda fields: fields | wrong)
-    with pytest.raises(DamagedError, match=rf"manifest.json has a wrong value.*\$\.{[*wrong][0]}"):
+    (name,) = wrong
+    with pytest.raises(DamagedError, match=rf"manifest.json has a wrong value.*\$\.{name}"):
         Checkpoint.open(tmp_path)
 
 

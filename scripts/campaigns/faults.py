@@ -117,7 +117,7 @@ class Fault(NamedTuple):
 
 
 def _record(job: str, root: Path) -> tuple[list[Fault], list[str]]:
-    """Runs a job unbroken. Returns all that a kill or a power cut could leave, and its operations."""
+    """Runs a job unbroken. Returns what kills and power cuts could leave, and its operations."""
     faults: dict[object, Fault] = {}
     operations: list[str] = []
 

@@ -185,7 +185,8 @@ def failures(parser: str, seeds: range) -> Iterator[str]:
             except Exception as error:
                 if not (isinstance(error, CheckpointError | ValueError) and folder in str(error)):
                     place = traceback.extract_tb(error.__traceback__)[-1]
-                    yield f"{parser}, seed {seed}: {error!r:.150} at {place.filename}:{place.lineno}"
+                    line = f"{place.filename}:{place.lineno}"
+                    yield f"{parser}, seed {seed}: {error!r:.150} at {line}"
 
 
 def main() -> int:

@@ -36,6 +36,7 @@ def test_a_full_queue_is_written_by_the_call_that_fills_it(tmp_path, max_queue):
 @pytest.mark.usefixtures("quick_timer")
 def test_a_lone_event_is_written_and_committed_without_a_flush(tmp_path, monkeypatch):
     synced = []
+    (tmp_path / "a").mkdir()  # or the writer would make it, and sync its parent for that
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
     with SummaryWriter(tmp_path / "a") as slow, SummaryWriter(tmp_path, flush_secs=0.05) as quick:
         slow.scalar("x", 0)

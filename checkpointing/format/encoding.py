@@ -180,7 +180,7 @@ class Encoder:
 
     def _sequence(self, items: Any, key: str, is_long: bool) -> Any:
         if is_long:
-            tables = self._arrays, self._singles, self._rows
+            tables: list[dict[Any, Any]] = [self._arrays, self._singles, self._rows]
             sizes, anchors = list(map(len, tables)), len(self.anchors)
             outer, self._repeats = self._repeats, self._repeats or len(items)
             packed, self._repeats = self._columns(items, key), outer
@@ -255,12 +255,15 @@ class Encoder:
 
     def _stack(self, items: list[Any], key: str) -> dict[str, Any]:
         """Stores alike arrays as the rows of one, but for those that are rows of one already."""
-        new = {id(item): item for item in items if id(item) not in self._rows}
+        items = items if self._copies else items[:1]  # one is enough to check them all
+        new = dict(zip(map(id, items), items, strict=True))
+        for known in new.keys() & self._rows.keys():
+            del new[known]
         if rows := list(new.values()):
             if library := self._library(rows[0]):
                 stack = self._tensors(library, rows, key, stacked=True)
             else:
-                stack = self._array(np.array(rows if self._copies else [], rows[0].dtype), key)
+                stack = self._array(np.array(rows, rows[0].dtype), key)
             self._rows.update(zip(new, itertools.count(len(self._stacks) << 32)))
             self._stacks.append((stack, rows))
             if len(rows) == len(items):

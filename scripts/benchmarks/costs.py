@@ -128,6 +128,52 @@ def train_calls(folder: Path, calls: int) -> Figures:
     }
 
 
+def first_step(folder: Path, count: int) -> Figures:
+    """The time until a step that updates many variables has run once."""
+    import tensorflow as tf
+
+    from trainers import Trainer, set_seed
+
+    def make() -> tuple[Callable[[], dict], list]:
+        def step() -> dict:
+            for variable in variables:
+                variable.assign_add([1.0, 1.0])
+            return {"w": variables[0][0]}
+
+        variables = [tf.Variable([0.0, 0.0]) for _ in range(count)]
+        return step, variables
+
+    set_seed(0)
+    plain = seconds(tf.function(make()[0]))
+    step, variables = make()
+    ends: list[float] = []
+    options = {
+        "logdir": folder,
+        "quiet": True,
+        "hooks": [lambda _: ends.append(time.process_time())],
+    }
+    start = time.process_time()
+    Trainer(step, None, {"variables": variables}, **options).train(1)
+    return {"s": ends[0] - start, "s as a tf.function": plain}
+
+
+def callback_rows(folder: Path, count: int) -> Figures:
+    """Takes the state of a callback that keeps a row for each batch, as each save of `fit` does."""
+    import keras
+
+    from trainers.fitting.callback_state import CallbackState
+
+    class Rows(keras.callbacks.Callback):
+        def __init__(self) -> None:
+            self.rows: list[dict] = []
+
+    state = CallbackState(callback := Rows(), "Rows", matters=False)
+    state.begin({})
+    callback.rows += [{"batch": i, "loss": 1 / (i + 1)} for i in range(count)]
+    state.state_dict(())
+    return {"s": seconds(lambda: state.state_dict(()))}
+
+
 USUAL_SIZES = {
     shared_frames: 5_000,
     episodes: 40_000,
@@ -135,6 +181,8 @@ USUAL_SIZES = {
     memory: 50,
     log_restart: 100_000,
     train_calls: 30,
+    first_step: 500,
+    callback_rows: 10_000,
 }
 
 

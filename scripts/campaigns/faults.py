@@ -25,7 +25,7 @@ import filelock  # noqa: F401 (each attempt would import it again)
 import numpy as np
 
 import trainers
-from checkpointing import Checkpoint, Keep, list_checkpoints
+from checkpointing import Checkpoint, Keep
 from scripts.campaigns.disk import Disk, Image, lay_out
 from trainers.folders.diff import diff
 from trainers.folders.rewind import rewind
@@ -172,7 +172,7 @@ def _restart(job: str, root: Path, call: int, unbroken: Path) -> list[str]:
 def _differences(unbroken: Path, root: Path) -> Iterator[str]:
     ours, theirs = unbroken / "run", root / "run"
     last = Checkpoint.open(ours).step
-    if (step := list_checkpoints(theirs)[-1].step) != last:
+    if (step := Checkpoint.open(theirs).step) != last:
         yield f"it ends at step {step}"
     difference = diff(ours, theirs, step=last)
     for part in (difference.settings, difference.curves, difference.unpaired, difference.variables):

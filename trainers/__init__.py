@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trainers.evaluator import Evaluator
     from trainers.fitting import fit
     from trainers.folders.fork import fork
+    from trainers.gradient_norm import log_gradient_norm
     from trainers.hooks import EarlyStopping, ProfilerWindow, ReduceLROnPlateau, WeightHistograms
     from trainers.own.run import Run
     from trainers.report import Report
@@ -38,6 +39,7 @@ __all__ = [
     "fork",
     "gpu_count",
     "image_layout",
+    "log_gradient_norm",
     "replica_loss",
     "restore_draws",
     "set_seed",
@@ -51,6 +53,7 @@ _MODULES = {
     "folders.fork": ("fork",),
     "sources.arrays": ("Arrays",),
     "evaluator": ("Evaluator",),
+    "gradient_norm": ("log_gradient_norm",),
     "hooks": ("EarlyStopping", "ProfilerWindow", "ReduceLROnPlateau", "WeightHistograms"),
     "own.run": ("Run",),
     "report": ("Report",),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from summaries import SummaryWriter
+from trainers.suggestions import did_you_mean
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -20,8 +21,8 @@ class Report:
         writer: Writes to `train/`, at this step.
         eval_writer: Writes to `eval/`, at this step.
         logdir: The run's folder, if it has one.
-        provisional: This call is made only because the run ends here. Whatever the hook changes
-            is undone, and what it logs is hidden if training continues.
+        provisional: The run ends here, at a step that was not due to be logged or evaluated.
+            What the hook changes is undone, and what it logs is hidden if training continues.
         stopped: A hook has ended the run.
         finished: The run has reached its target, or a hook has stopped it. It is False in what
             `train` returns when `max_seconds` ran out first.
@@ -61,7 +62,8 @@ class Report:
             return None
         if key not in results:
             choices = ", ".join(f"{side}/{known}" for known in results) or "none"
-            raise ValueError(f"There is no metric {name!r}; this run has {choices}.")
+            hint = did_you_mean(key, results)
+            raise ValueError(f"There is no metric {name!r}; this run has {choices}.{hint}")
         return results[key]
 
 

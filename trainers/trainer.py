@@ -23,7 +23,6 @@ from trainers.observers import Evaluate, Observers, by_prefix, require_callable
 from trainers.replay import Replay, Start
 from trainers.report import Hook, Report
 from trainers.run import lineage, naming
-from trainers.run.console import format_results
 from trainers.run.folder import RunFolder
 from trainers.run.identity import Identity
 from trainers.run.record import OWN, Record
@@ -148,6 +147,7 @@ class Trainer:
 
         It resumes from the latest checkpoint, and does nothing if the run is already there.
         Ctrl-C, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 first save the run, and then take their course.
+        `stepkeeper stop` saves it, and then raises `SystemExit`.
 
         Args:
             max_seconds: Save and return once this call has taken so long. The next call goes on.
@@ -292,17 +292,18 @@ class TrainerProgram:
     def run_steps(self, target: Target) -> None:
         run, stepper = self._run, self.stepper
         stepper.catch_up()
-        run.source.prepare()
+        with run.source.waiting():
+            run.source.prepare()
         if not stepper.tracer.is_ready:
             self.prepare()
         if not run.source.taken:
             self._metrics.reset()
-        last_step = target.last_step(run.progress.step, run.source)
+        target.last_step(run.progress.step, run.source)  # Refuses epochs of endless data.
         with stepper.blocks(run.steps_to_run(target)) as blocks:
             for count, results in blocks:
                 self._check(results)
                 run.add_steps(count, results, self._metrics.running_keys(results))
-        run.console.show_steps(run.progress.step, last_step, run.progress.summary())
+        run.show_steps()
 
     def _check(self, results: Mapping[str, list[float]]) -> None:
         if bad := first_bad_result(results, (key for key in results if key not in self._exempt)):
@@ -327,6 +328,8 @@ class TrainerProgram:
         progress = self._run.progress
         was_evaluated = progress.eval is not None
         evaluates = self._run.evaluates and not was_evaluated
+        if not self._run.evaluates:
+            self._run.say_results(self.report().train, {})
         if logged and not evaluates:
             return
         with self.stepper.undoing():
@@ -351,8 +354,7 @@ class TrainerProgram:
             run.write_summary(report.train)
         if evaluated and report.eval is not None:
             run.eval_writer.scalars(report.eval, step=report.step)
-            epoch = f" (epoch {report.epoch})" if run.source.between_epochs else ""
-            run.console.say(f"step {report.step}{epoch}  eval: {format_results(report.eval)}")
+            run.say_results(report.train, report.eval)
 
     def score(self, metric: str, *, logged: bool) -> float | None:
         return self.report(logs=logged).metric(metric)

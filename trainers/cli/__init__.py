@@ -21,6 +21,8 @@ COMMANDS = {
     "evaluate": "Evaluate a run's checkpoints, once or as they appear",
     "predict": "Use a trained run on new input",
     "benchmark": "Time a model in eager, graph and XLA mode",
+    "status": "Say which runs are running, finished, stopped, failed or killed",
+    "stop": "Make a running job save and exit",
     "runs": "Tabulate runs: hyperparameters, last and best values",
     "show": "Print a run's attempts and changes, and whether it is exact",
     "export": "Write every scalar point as CSV, JSON lines or Parquet",

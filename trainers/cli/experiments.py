@@ -1,7 +1,12 @@
 """What the commands that read event files share."""
 
+import contextlib
 import fnmatch
+import functools
+import itertools
+import json
 import posixpath
+import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +17,20 @@ import numpy as np
 import tyro
 
 import summaries
+from trainers.folders.history import History
+from trainers.folders.status import Status
+from trainers.suggestions import did_you_mean
 
 Root = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ROOT")]
 Run = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")]
 Patterns = Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATTERN...", help_behavior_hint="")]
+Conditions = Annotated[
+    tuple[tuple[str, ...], ...],
+    tyro.conf.UseAppendAction,
+    tyro.conf.arg(metavar="NAME=VALUE...", help_behavior_hint=""),
+]
+
+SEED_SETTING = re.compile(r"(^|[._])seed$", re.IGNORECASE)
 
 Key = TypeVar("Key")
 CurveKey = tuple[str, str]  # The subfolder, which is "" for a run's own events, and the tag.
@@ -33,16 +48,47 @@ class Selection:
     """Only these tags, such as 'loss' or 'eval/*'."""
     raw: bool = False
     """Keep the points that restarts abandoned."""
+    where: Conditions = ()
+    """Only the runs with these settings. A name that comes twice takes either value."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Experiment:
-    """One training run: a folder of events, or one with `train/` and its siblings inside."""
+    """One training run: a folder of events, or one with `train/` and its siblings inside.
+
+    Attributes:
+        parts: For each folder of its events, by the name under the root, what its tags start with.
+    """
 
     name: str
     location: str
     hparams: dict[str, Any] = field(default_factory=dict)
     curves: dict[CurveKey, summaries.Series[np.ndarray]] = field(default_factory=dict)
+    parts: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def history(self) -> History:
+        return History.read(self.location)
+
+    @functools.cached_property
+    def status(self) -> Status | None:
+        return Status.read(self.location, self.history)
+
+    @property
+    def step(self) -> int | None:
+        """Where the job is or has ended, or else the last step with a point."""
+        if self.status and self.status.state in ("running", "finished", "stopped"):
+            return self.status.step
+        steps = [int(curve.steps.max()) for curve in self.curves.values()]
+        return max([*steps, *([self.status.step] if self.status else [])], default=None)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The hparams and, if they name no seed, the one that the script has set."""
+        if any(map(SEED_SETTING.search, self.hparams)) or not (record := self.history.record):
+            return self.hparams
+        seed = record.settings.get("seed")
+        return self.hparams | ({"seed": seed} if isinstance(seed, int) else {})
 
 
 def read(flags: Selection) -> dict[str, summaries.Run]:
@@ -55,22 +101,65 @@ def no_events(root: str) -> ValueError:
     return ValueError(f"There are no event files under {root}; give the logdir of a run.")
 
 
-def select(flags: Selection) -> list[Experiment]:
-    """Returns the chosen experiments with the chosen curves. `time/*` must be asked for."""
-    root, everything = flags.root, read(flags)
+def gather(root: str, everything: Mapping[str, summaries.Run]) -> list[Experiment]:
+    """Joins the folders of each run. It reads no curve."""
     by_folder: dict[str, Experiment] = {}
     for name, run in everything.items():
-        parent, part = posixpath.split(name)
+        parent = posixpath.dirname(name)
         if name == "." or posixpath.join(parent, "train") not in everything:
-            parent, part = name, ""
-        title = _root_name(root) if parent in ("", ".") else parent
+            parent = name
+        title = root_name(root) if parent in ("", ".") else parent
         location = root if parent in ("", ".") else posixpath.join(root, parent)
         experiment = by_folder.setdefault(parent or ".", Experiment(title, location))
         experiment.hparams |= run.hparams
-        experiment.curves |= {(part, tag): run.scalars(tag) for tag in scalar_tags(run)}
+        experiment.parts[name] = "" if parent == name else posixpath.basename(name)
+    return list(by_folder.values())
 
-    folders = matching("run", flags.run, {key: [each.name] for key, each in by_folder.items()})
-    chosen = [by_folder[folder] for folder in folders]
+
+def with_settings(runs: list[Experiment], conditions: Iterable[Iterable[str]]) -> list[Experiment]:
+    """Returns the runs that meet each NAME=VALUE."""
+    wanted: dict[str, list[str]] = {}
+    for condition in itertools.chain(*conditions):
+        name, equals, text = condition.partition("=")
+        if not (name and equals):
+            raise ValueError(f"--where takes NAME=VALUE, as in rate=0.1, and got {condition!r}.")
+        wanted.setdefault(name, []).append(text)
+    for name, texts in wanted.items():
+        if not (having := [run for run in runs if name in run.settings]):
+            known = {each for run in runs for each in run.settings}
+            hint = did_you_mean(name, known)
+            raise ValueError(f"No run has the setting {name!r}; there are {_listed(known)}.{hint}")
+        runs = [run for run in having if any(_means(text, run.settings[name]) for text in texts)]
+        if not runs:
+            values = {str(run.settings[name]) for run in having}
+            raise ValueError(
+                f"--where leaves no run with {name}={' or '.join(texts)}; its values are "
+                f"{_listed(values)}."
+            )
+    return runs
+
+
+def _means(text: str, value: Any) -> bool:
+    """So `1e-3` finds 0.001, `true` finds True, and `res*` finds "resnet"."""
+    if isinstance(value, str):
+        return text == value or fnmatch.fnmatchcase(value, text)
+    with contextlib.suppress(ValueError):
+        if type(value) in (int, float):
+            return value == (int(text) if text.isdecimal() else float(text))
+    return text.replace(" ", "").lower() in (
+        each.replace(" ", "").lower() for each in (str(value), json.dumps(value))
+    )
+
+
+def select(flags: Selection) -> list[Experiment]:
+    """Returns the chosen experiments with the chosen curves. `time/*` must be asked for."""
+    everything = read(flags)
+    names = {each: [each.name] for each in gather(flags.root, everything)}
+    chosen = with_settings(matching("run", flags.run, names), flags.where)
+    for experiment in chosen:
+        for name, part in experiment.parts.items():
+            run = everything[name]
+            experiment.curves |= {(part, tag): run.scalars(tag) for tag in scalar_tags(run)}
     keys = [key for experiment in chosen for key in experiment.curves]
     if not flags.tag:
         keys = [(part, tag) for part, tag in keys if not tag.startswith("time/")]
@@ -99,8 +188,9 @@ def matching(what: str, patterns: Sequence[str], names: Mapping[Key, Iterable[st
     for pattern in patterns:
         matches = {name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)}
         if not matches:
-            listed = textwrap.shorten(", ".join(sorted(known)), 400, placeholder=" ...") or "none"
-            raise ValueError(f"No {what} matches {pattern!r}; there are {listed}.")
+            listed = _listed(known)
+            hint = did_you_mean(pattern, known)
+            raise ValueError(f"No {what} matches {pattern!r}; there are {listed}.{hint}")
         chosen |= matches
     return [key for key in names if not patterns or chosen.intersection(names[key])]
 
@@ -109,7 +199,7 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """Returns the names whose values are not the same in all runs that have any settings."""
     known = [each for each in settings if each]
     names = sorted({name for each in known for name in each})
-    return [name for name in names if len({_canonical(each.get(name)) for each in known}) > 1]
+    return [name for name in names if len({canonical(each.get(name)) for each in known}) > 1]
 
 
 def save(output: str, parts: Iterable[bytes]) -> None:
@@ -125,10 +215,14 @@ def save(output: str, parts: Iterable[bytes]) -> None:
         file.writelines(parts)
 
 
-def _canonical(value: Any) -> str:
+def _listed(names: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(sorted(names)), 400, placeholder=" ...") or "none"
+
+
+def canonical(value: Any) -> str:
     """Other libraries store 32 as 32.0."""
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _root_name(root: str) -> str:
+def root_name(root: str) -> str:
     return posixpath.basename(root.rstrip("/")) if "://" in root else Path(root).resolve().name

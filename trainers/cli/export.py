@@ -1,29 +1,34 @@
 """`stepkeeper export`: every scalar point, as CSV, JSON lines or Parquet."""
 
-import csv
 import io
 import itertools
 import json
-import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import summaries
-from trainers.cli import experiments
+from trainers.cli import cells, experiments
 from trainers.cli.flags import parse
 from trainers.cli.terminal import harmless
-
-Curve = tuple[str, str, summaries.Series[np.ndarray]]
 
 COLUMNS = ("run", "tag", "step", "wall_time", "value")
 _ROWS_AT_A_TIME = 10_000
 _FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "pq": "parquet"}
 _FORMATS |= dict.fromkeys(["", "csv", "txt", "dat", "log", "out", "tmp"], "csv")
+
+
+class Curve(NamedTuple):
+    """All curves of one export have the same keys in `settings`, which are further columns."""
+
+    run: str
+    tag: str
+    series: summaries.Series[np.ndarray]
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Flags(experiments.Selection):
     """By default what the output's name ends in; csv for standard output."""
     output: str | None = None
     """A file or URL to write, in place of standard output."""
+    settings: bool = False
+    """Add a column for each of the runs' settings."""
 
 
 def main(args: list[str]) -> None:
@@ -44,7 +51,7 @@ def main(args: list[str]) -> None:
         raise ValueError("Parquet is not for a terminal; name a file with --output.")
     # The rows are too many to go through the terminal's filter. JSON escapes controls itself.
     clean = harmless if encode is _csv and not flags.output else summaries.mask_urls
-    parts = encode([(clean(run), clean(tag), series) for run, tag, series in _curves(flags)])
+    parts = encode(_curves(flags, clean))
     if flags.output:
         experiments.save(flags.output, parts)
         return
@@ -67,17 +74,31 @@ def _format_of(output: str) -> str:
     return _FORMATS[ending]
 
 
-def _curves(flags: Flags) -> list[Curve]:
+def _curves(flags: Flags, clean: Callable[[str], str]) -> list[Curve]:
     runs = experiments.read(flags)
     # --run a also takes a/train and a/eval.
     within = {name: list(itertools.accumulate(name.split("/"), "{}/{}".format)) for name in runs}
+    names, settings = experiments.matching("run", flags.run, within), {}
+    if flags.where or flags.settings:
+        chosen = [x for x in experiments.gather(flags.root, runs) if x.parts.keys() & names]
+        chosen = experiments.with_settings(chosen, flags.where)
+        columns = sorted({name for x in chosen for name in x.settings if flags.settings})
+        for each in chosen:
+            row = {clean(cells.setting_column(k, COLUMNS)): each.settings.get(k) for k in columns}
+            row = {key: clean(x) if isinstance(x, str) else x for key, x in row.items()}
+            settings |= dict.fromkeys(each.parts, row)
+        names = [name for name in names if name in settings]
     keys = {
         (name, tag): ("" if name == "." else name.rpartition("/")[2], tag)
-        for name in experiments.matching("run", flags.run, within)
+        for name in names
         for tag in experiments.scalar_tags(runs[name])
     }
     wanted = set(experiments.matching_tags(flags.tag, keys.values()))
-    return [(name, tag, runs[name].scalars(tag)) for name, tag in keys if keys[name, tag] in wanted]
+    return [
+        Curve(clean(name), clean(tag), runs[name].scalars(tag), settings.get(name, {}))
+        for name, tag in keys
+        if keys[name, tag] in wanted
+    ]
 
 
 def _points(series: summaries.Series[np.ndarray]) -> Iterator[Iterable[tuple[int, float, float]]]:
@@ -86,34 +107,28 @@ def _points(series: summaries.Series[np.ndarray]) -> Iterator[Iterable[tuple[int
         yield zip(*(c[start : start + _ROWS_AT_A_TIME].tolist() for c in columns), strict=True)
 
 
+def _setting_names(curves: list[Curve]) -> list[str]:
+    return list(curves[0].settings) if curves else []
+
+
 def _csv(curves: list[Curve]) -> Iterator[bytes]:
-    yield (",".join(COLUMNS) + "\n").encode()
-    for run, tag, series in curves:
-        line = io.StringIO()
-        csv.writer(line).writerow([_as_text(run), _as_text(tag)])
-        start = line.getvalue().removesuffix("\r\n")
+    yield f"{cells.csv_line([*COLUMNS, *_setting_names(curves)])}\n".encode(errors="replace")
+    for run, tag, series, settings in curves:
+        start = cells.csv_line([run, tag])
+        end = cells.csv_line([0, *settings.values()])[1:]
         for points in _points(series):
-            rows = (f"{start},{step},{time!r},{value!r}\n" for step, time, value in points)
+            rows = (f"{start},{step},{time!r},{value!r}{end}\n" for step, time, value in points)
             yield "".join(rows).encode(errors="replace")
 
 
-def _as_text(cell: str) -> str:
-    """Puts an apostrophe before what a spreadsheet would take for a formula."""
-    formula = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if formula else cell
-
-
 def _jsonl(curves: list[Curve]) -> Iterator[bytes]:
-    for run, tag, series in curves:
+    number = cells.for_json
+    for run, tag, series, settings in curves:
+        more = cells.for_json(settings)
         for points in _points(series):
-            rows = ((run, tag, step, _number(time), _number(value)) for step, time, value in points)
-            lines = (json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in rows)
+            rows = ((run, tag, step, number(time), number(value)) for step, time, value in points)
+            lines = (json.dumps(dict(zip(COLUMNS, row, strict=True)) | more) + "\n" for row in rows)
             yield "".join(lines).encode()
-
-
-def _number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so they become "NaN", "Infinity" and "-Infinity"."""
-    return value if math.isfinite(value) else json.dumps(value)
 
 
 def _parquet(curves: list[Curve]) -> list[bytes]:
@@ -123,13 +138,22 @@ def _parquet(curves: list[Curve]) -> list[bytes]:
     except ImportError as error:
         raise ImportError("Parquet needs pyarrow: install Stepkeeper's `tables` extra.") from error
 
+    def _column(values: list[Any]) -> Any:
+        """Settings of several types become text."""
+        try:
+            return pa.array(values)
+        except (OverflowError, pa.ArrowException):
+            return pa.array([x if isinstance(x, str | None) else json.dumps(x) for x in values])
+
     types = pa.string(), pa.string(), pa.int64(), pa.float64(), pa.float64()
-    schema = pa.schema(zip(COLUMNS, types, strict=True))
+    more = {name: _column([x.settings[name] for x in curves]) for name in _setting_names(curves)}
+    schema = pa.schema([*zip(COLUMNS, types, strict=True), *((k, x.type) for k, x in more.items())])
     batches = []
-    for run, tag, series in curves:
+    for index, (run, tag, series, _) in enumerate(curves):
         labels = [pa.repeat(run, len(series)), pa.repeat(tag, len(series))]
         numbers = [series.steps, series.wall_times, series.values]
-        batches.append(pa.record_batch(labels + numbers, schema=schema))
+        settings = [pa.repeat(values[index], len(series)) for values in more.values()]
+        batches.append(pa.record_batch(labels + numbers + settings, schema=schema))
     file = io.BytesIO()
     parquet.write_table(pa.Table.from_batches(batches, schema), file)
     return [file.getvalue()]

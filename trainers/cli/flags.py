@@ -1,15 +1,18 @@
 """Turns dataclasses and functions into flags."""
 
-import difflib
+import dataclasses
+import functools
+import inspect
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import tyro
 from tyro import _errors  # Its only hook for errors, which is why its version is pinned.
 
 from trainers.cli.terminal import filtered, harmless
+from trainers.suggestions import did_you_mean
 
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
 
@@ -23,20 +26,34 @@ def parse(target: Any, args: list[str], command: str, description: str | None = 
     prog = harmless(f"stepkeeper {command}")
     wants_help = "--" not in args and not {"-h", "--help"}.isdisjoint(args)
     try:
-        with _errors.on_parse_error(_complain), filtered(not wants_help):  # which has colours
+        with (
+            _errors.on_parse_error(functools.partial(_complain, target)),
+            filtered(not wants_help),
+        ):  # which has colours
             return tyro.cli(target, args=args, prog=prog, description=description, config=_STYLE)
     except _Mistake as mistake:
-        raise ValueError(f"{str(mistake).rstrip('.')}. See `{prog} --help`.") from None
+        problem = str(mistake) if str(mistake).endswith((".", "?")) else f"{mistake}."
+        raise ValueError(f"{problem} See `{prog} --help`.") from None
 
 
-def _complain(event: _errors.ParseErrorEvent) -> None:
+def _flags(target: Any) -> Iterator[str]:
+    for name, parameter in inspect.signature(target).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            yield from _flags(parameter.annotation)
+        elif parameter.default is not parameter.empty:
+            yield f"--{name.replace('_', '-')}"
+
+
+def _complain(target: Any, event: _errors.ParseErrorEvent) -> None:
     match event:
         case (
             _errors.UnrecognizedArgs(tokens=[first, *_])
             | _errors.MissingArgs(unrecognized_tokens=[first, *_])
         ):
-            is_flag = first.startswith("--")
-            raise _Mistake(f"There is no flag {first}" if is_flag else f"{first!r} is one too many")
+            if not first.startswith("--"):
+                raise _Mistake(f"{first!r} is one too many")
+            hint = did_you_mean(first.partition("=")[0], _flags(target))
+            raise _Mistake(f"There is no flag {first}.{hint}")
         case _errors.MissingArgs(missing_arguments=[missing, *_]):
             raise _Mistake(f"{_name(missing.arg)} is missing")
         case _errors.InstantiationFailure(argument=None):
@@ -76,7 +93,8 @@ def pick(
             print(f"  {name:<15}{summary}")
         return None
     if args[0] not in choices:
-        close = [*filter(choices.__contains__, args), *difflib.get_close_matches(args[0], choices)]
-        remedy = f"start with {close[0]}" if close else f"start with one of {', '.join(choices)}"
-        raise ValueError(f"There is no {what} {args[0]!r}; {remedy}.")
+        if later := next(filter(choices.__contains__, args), None):
+            raise ValueError(f"There is no {what} {args[0]!r}; start with {later}.")
+        hint = did_you_mean(args[0], choices) or f" Start with one of {', '.join(choices)}."
+        raise ValueError(f"There is no {what} {args[0]!r}.{hint}")
     return args[0]

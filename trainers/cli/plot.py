@@ -1,10 +1,8 @@
 """`stepkeeper plot`: curves in a PNG, one panel a tag."""
 
-import collections
 import io
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +12,9 @@ import numpy as np
 import summaries
 from trainers.cli import experiments
 from trainers.cli.flags import parse
+from trainers.cli.seeds import group_seeds
 
 _MOST_PANELS = 36
-_SEED_IN_NAME = re.compile(r"(?<![a-z])seed[-_= ]?\d+|(?<=/)\d+(?=/|$)", re.IGNORECASE)
-_SEED_SETTING = re.compile(r"(^|[._])seed$", re.IGNORECASE)
-_PLACES = ("logdir", "log_dir", "name", "run_name")  # differ between runs whatever else does
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,9 @@ def draw(flags: Flags) -> Any:
     if not 0 <= flags.smoothing < 1:
         raise ValueError(f"--smoothing is {flags.smoothing}; use 0 or more, and less than 1.")
     runs = experiments.select(flags)
-    groups = _group_seeds(runs) if flags.seeds else [(run.name, [run]) for run in runs]
+    groups = [(run.name, [run]) for run in runs]
+    if flags.seeds:
+        groups = [(f"{name} (n={len(each)})", each) for name, each in group_seeds(runs).items()]
     parts = sorted(
         {part for run in runs for part, _ in run.curves}, key=lambda p: (p != "train", p)
     )
@@ -125,22 +123,3 @@ def _smooth(values: np.ndarray, weight: float) -> np.ndarray:
     smoothed = values.copy()
     smoothed[finite] = np.fromiter(sums, float) / totals
     return smoothed
-
-
-def _group_seeds(
-    runs: list[experiments.Experiment],
-) -> list[tuple[str, list[experiments.Experiment]]]:
-    """Groups by all hyperparameters but the seed, or else by names like `wide/seed3`, `wide/3`."""
-    seeded = [run for run in runs if any(map(_SEED_SETTING.search, run.hparams))]
-    differing = experiments.differing([run.hparams for run in seeded])
-    settings = [
-        name for name in differing if not _SEED_SETTING.search(name) and name not in _PLACES
-    ]
-    groups = collections.defaultdict(list)
-    for run in runs:
-        if any(run is other for other in seeded):
-            name = ", ".join(f"{name}={run.hparams.get(name)}" for name in settings) or "all seeds"
-        else:
-            name = _SEED_IN_NAME.sub("*", run.name)
-        groups[name].append(run)
-    return [(f"{name} (n={len(members)})", members) for name, members in groups.items()]

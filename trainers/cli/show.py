@@ -9,6 +9,7 @@ from trainers.cli.experiments import Run
 from trainers.cli.flags import parse
 from trainers.cli.terminal import one_line
 from trainers.folders.history import History
+from trainers.folders.status import Status
 from trainers.run.attempts import Attempt
 
 _LIBRARIES = ("stepkeeper", "python", "tensorflow", "keras", "torch", "jax", "numpy")
@@ -29,11 +30,12 @@ def main(args: list[str]) -> None:
         raise ValueError(
             f"{location} holds no run; `stepkeeper runs {location}` lists those below."
         )
-    for line in _lines(history):
+    status = Status.read(location, history)
+    for line in _lines(history, running=status.attempt if status else ""):
         print(one_line(line))
 
 
-def _lines(history: History) -> Iterator[str]:
+def _lines(history: History, running: str) -> Iterator[str]:
     record, attempts = history.record, history.attempts
     saved = record.progress.step if record else None
     yield f"Saved at step {saved}, for {record.target}." if record else "Nothing is saved yet."
@@ -49,15 +51,15 @@ def _lines(history: History) -> Iterator[str]:
     for number, (before, attempt) in enumerate(itertools.pairwise([Attempt(""), *attempts]), 1):
         later = (x.first_step for x in attempts[number:] if x.first_step is not None)
         yield ""
-        yield from _describe(number, attempt, before, next(later, saved), number == len(attempts))
+        yield from _describe(number, attempt, before, next(later, saved), attempt.id == running)
 
 
 def _describe(
-    number: int, attempt: Attempt, before: Attempt, saved: int | None, is_last: bool
+    number: int, attempt: Attempt, before: Attempt, saved: int | None, is_running: bool
 ) -> Iterator[str]:
     """Of the command, the code and the versions, it gives what differs from the attempt before."""
     started = datetime.datetime.fromtimestamp(attempt.started).astimezone()
-    outcome = attempt.outcome or ("running or killed" if is_last else "killed")
+    outcome = attempt.outcome or ("running" if is_running else "killed")
     if attempt.ended:
         outcome += f" after {datetime.timedelta(seconds=round(attempt.ended - attempt.started))}"
     yield f"Attempt {number}: {started:%Y-%m-%d %H:%M:%S %Z} on {attempt.host}, {outcome}"

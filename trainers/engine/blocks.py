@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from trainers.results import as_tensors, result_keys
 from trainers.sources import Cursor, Source
-from trainers.tf_internals import call_unchecked
+from trainers.tf_internals import call_unchecked, ops_are_deterministic
 
 Block = tuple[int, dict[str, list[float]]]
 """A number of consecutive steps, and each key's value at each of them."""
@@ -34,8 +34,10 @@ class CompiledLoop:
         """Runs `count` updates from number `first` on, or fewer if the cursor has no more."""
         xla = self._xla and cursor.limit is not None
         count = min(count, cursor.limit or count, _XLA_STEPS if xla else count)
-        known = next((entry for entry in self._traced if entry[0] == cursor.spec), None)
-        _, loop, keys = entry = known or self._trace(cursor, source.batch_spec(), xla)
+        # With op determinism on, TensorFlow refuses to read the clock.
+        timed = cursor.may_wait and not ops_are_deterministic()
+        known = next((entry for entry in self._traced if entry[0] == (cursor.spec, timed)), None)
+        _, loop, keys = entry = known or self._trace(cursor, source.batch_spec(), xla, timed)
         span = tf.constant(np.array([first, count], np.int64))
         try:
             done, more, value, results = call_unchecked(loop, (cursor.value, span, cursor.tables))
@@ -48,9 +50,14 @@ class CompiledLoop:
         if not known:
             self._traced.append(entry)
         source.advance(done := int(done.numpy()), value, bool(more.numpy()))
-        return done, dict(zip(keys, results.numpy()[:done].T.tolist(), strict=True))
+        columns = results.numpy()[:done].T.tolist()
+        if cursor.may_wait:
+            source.waited += sum(columns.pop()) if timed else np.nan
+        return done, dict(zip(keys, columns, strict=True))
 
-    def _trace(self, cursor: Cursor, batch_spec: Any, xla: bool) -> tuple[Any, Callable, list[str]]:
+    def _trace(
+        self, cursor: Cursor, batch_spec: Any, xla: bool, timed: bool
+    ) -> tuple[Any, Callable, list[str]]:
         step = self._step.get_concrete_function(batch_spec)
         keys = result_keys(step.structured_outputs, "train_step")
         spec, apply = cursor.spec, cursor.apply
@@ -62,12 +69,14 @@ class CompiledLoop:
                 self._begin(first + tf.cast(done, tf.int64))
                 results, value, more = apply(step, value, tables)
                 results = as_tensors(results, "train_step")
-                row = tf.convert_to_tensor([results[key] for key in keys], tf.float64)
+                values = [results[key] for key in keys]
+                waited = [_seconds_between(values, more)] if timed else []
+                row = tf.convert_to_tensor(values + waited, tf.float64)
                 return done + 1, more, value, rows.write(done, row)
 
             # The host adds the values up, and so knows the very step at which one was not finite.
             size = _XLA_STEPS if xla else count
-            rows = tf.TensorArray(tf.float64, size, element_shape=[len(keys)])
+            rows = tf.TensorArray(tf.float64, size, element_shape=[len(keys) + timed])
             scalar = tf.TensorShape([])
             done, more, value, rows = tf.while_loop(
                 lambda done, more, *_: more & (done < count),
@@ -81,7 +90,15 @@ class CompiledLoop:
         function = tf.function(loop, autograph=False, jit_compile=xla)
         tables = map(tf.TensorSpec.from_tensor, cursor.tables)
         return (
-            spec,
+            (spec, timed),
             function.get_concrete_function(spec, tf.TensorSpec([2], tf.int64), *tables),
             keys,
         )
+
+
+def _seconds_between(results: list[tf.Tensor], more: tf.Tensor) -> tf.Tensor:
+    """How long after a step's results it is known whether there is another batch."""
+    with tf.control_dependencies(results):
+        stepped = tf.timestamp()
+    with tf.control_dependencies([stepped, more]):
+        return tf.timestamp() - stepped

@@ -104,7 +104,8 @@ class Engine:
             yield self._loop.run(source, cursor, first, count)
             return
         else:
-            results = (self.run_once(source, b, n) for n, b in enumerate(source.take(count), first))
+            batches = source.take_timed(count) if isinstance(source, Source) else source.take(count)
+            results = (self.run_once(source, b, n) for n, b in enumerate(batches, first))
         for values in results:
             yield 1, {key: [value] for key, value in values.items()}
 

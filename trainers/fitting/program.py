@@ -72,6 +72,7 @@ class FitProgram:
         self._graph: tf.Graph | None = None
         self._diverged_at: int | None = None
         run.evaluates, run.directions = True, lambda: directions([model])
+        run.gauges.reads_rates = False  # `Curves` logs them under Keras's names.
         run.progress.step = plan.call.first_step
 
     # Starting and saving.
@@ -189,7 +190,8 @@ class FitProgram:
             self._call("on_epoch_begin", finished_epochs(source), {})
             if source.is_steered and not source.between_epochs:
                 source.start_again()  # Its first batch was read before that call.
-        source.prepare()
+        with source.waiting():
+            source.prepare()
         # Like Keras, it looks at `stop_training` after each group of batches.
         by_group = callbacks.want_train_batches or model.stop_training
         group = model.steps_per_execution if by_group else source.room + source.taken

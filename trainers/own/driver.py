@@ -17,12 +17,12 @@ from trainers.own.passes import Passes
 from trainers.own.script import Script, can_skip_rounds
 from trainers.own.side import Side
 from trainers.own.state import State
-from trainers.run.console import format_results
 from trainers.run.progress import Phase
 from trainers.run.run import Run
 from trainers.run.schedule import LOOP_SECONDS
 from trainers.run.signals import Abandoned
 from trainers.seeding import derive_seed, global_generators, seed_generators
+from trainers.suggestions import did_you_mean
 from trainers.watch import frames
 from trainers.watch.generators import global_generators as used_generators
 
@@ -88,9 +88,12 @@ class Driver:
             finally:
                 keeper.leave(finished=finished)
         self._reseed("end", self.step)
+        if self.step > self._first_step:
+            run.say_results(run.progress.summary(), {})
         if self.step > self._first_step and run.options.keep.metric and not self._has_ranked:
             run.console.say(
                 f"run.log_eval was given no {run.options.keep.metric!r} to rank checkpoints by."
+                + did_you_mean(run.options.keep.metric, run.progress.eval or {})
             )
 
     # Epochs.
@@ -290,7 +293,7 @@ class Driver:
             run.add_evaluation((run.progress.eval or {}) | values)
             run.eval_writer.scalars(values, step=self.step)
             self._keeper.note_weights()
-            run.console.say(f"step {self.step}  eval: {format_results(values)}")
+            run.say_results(run.progress.summary(), values)
             if not self._is_unsaved and run.checkpoints.saved_step == self.step:
                 run.checkpoints.add_metrics(values | self._ranking())
 
@@ -306,9 +309,7 @@ class Driver:
             run.clock.record_loop(len(rows), now - self._flushed_at)
         run.clock.note_training()
         self._flushed_at, run.progress.phase = now, Phase.REPORTED
-        target, passes = run.stages.target, self._passes
-        last = target.steps or (passes.length and target.last_step(self.step, passes))
-        run.console.show_steps(self.step, last or None, run.progress.summary())
+        run.show_steps()
 
     def _write_summary(self) -> None:
         self._flush()

@@ -1,6 +1,7 @@
 """The position of a loop that may be given other data in each epoch."""
 
 import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,7 +83,9 @@ class Passes(Source):
 
     def peek(self) -> Any:
         assert self.current
+        started = time.perf_counter()
         batch = self.current.peek()
+        self.waited += time.perf_counter() - started
         if self.draws and not self.current.runs_python:
             self.current.pause()  # The step is about to take the global generators.
         return batch
@@ -96,9 +99,11 @@ class Passes(Source):
     def move_on(self) -> None:
         """To be called when the batch that `peek` gave has been used."""
         assert self.current
+        started = time.perf_counter()
         self.current.catch_up()
         for _ in self.current.take(1):
             self.taken += 1
+        self.waited += time.perf_counter() - started
         self.length = None if self.current.length == math.inf else self.current.length
 
     @property

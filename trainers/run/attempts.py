@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,9 +38,11 @@ class Attempt:
 
     Attributes:
         started, ended: Seconds since the epoch. An attempt that was killed has no end.
+        process: By this, the same machine can tell whether the attempt is alive.
         commit: That of the git repository which holds the script, if there is one.
         dirty: Its tracked files differed from that commit.
         sources: A digest of each of the user's source files that was imported.
+        total_steps: The step at which the target is reached, if that was known.
         outcome: "finished", "stopped", "refused" or "failed".
         reason: Why it was stopped, or the error.
         allowed: The changes that it was allowed, each with the step and a key.
@@ -48,6 +51,7 @@ class Attempt:
     id: str
     started: float = 0
     host: str = ""
+    process: str = ""
     command: str = ""
     commit: str | None = None
     dirty: bool = False
@@ -56,6 +60,7 @@ class Attempt:
     target: str = ""
     first_step: int | None = None
     last_step: int | None = None
+    total_steps: int | None = None
     ended: float | None = None
     outcome: str | None = None
     reason: str = ""
@@ -69,24 +74,38 @@ def read_attempts(folder: RunFolder) -> list[Attempt]:
         with contextlib.suppress(KeyError, RecursionError, TypeError, ValueError):
             fields = json.loads(line)
             attempt = attempts.get(fields["id"]) or Attempt(fields["id"])
-            attempts[attempt.id] = dataclasses.replace(attempt, **fields)
+            if is_well_formed(attempt := dataclasses.replace(attempt, **fields)):
+                attempts[attempt.id] = attempt
     return list(attempts.values())
+
+
+def is_well_formed(record: Any) -> bool:
+    """Whether a dataclass that was read from a file has the types that it declares."""
+    for field in dataclasses.fields(record):
+        value, kind = getattr(record, field.name), field.type
+        kinds: Any = kind.__origin__ if isinstance(kind, types.GenericAlias) else kind
+        if isinstance(value, int | float) and not abs(value) < 2**63:
+            return False
+        if not (isinstance(value, kinds) or (type(value) is int and isinstance(0.0, kinds))):
+            return False
+    return True
 
 
 class AttemptLog:
     """Records the attempt under way, if this process writes the folder."""
 
     def __init__(self, folder: RunFolder | None) -> None:
-        self._folder, self._id = folder, ""
+        self._folder, self.id = folder, ""
 
-    def begin(self, target: str, versions: dict[str, Any]) -> None:
-        self._id = uuid.uuid4().hex[:12]
+    def begin(self, target: str, versions: dict[str, Any], process: str) -> None:
+        self.id = uuid.uuid4().hex[:12]
         versions = versions | {"python": platform.python_version()}
         if self._folder:
             commit, dirty = _git_state(_script().parent)
             about = {"host": socket.gethostname(), "command": _command(), "sources": _sources()}
             self.note(
                 started=time.time(),
+                process=process,
                 target=target,
                 versions=versions,
                 commit=commit,
@@ -94,13 +113,14 @@ class AttemptLog:
                 **about,
             )
 
-    def end(self, outcome: str, reason: str, step: int) -> None:
-        self.note(ended=time.time(), outcome=outcome, reason=mask_urls(reason), last_step=step)
+    def end(self, outcome: str, reason: str, step: int, total_steps: int | None) -> None:
+        steps = {"last_step": step, "total_steps": total_steps}
+        self.note(ended=time.time(), outcome=outcome, reason=mask_urls(reason), **steps)
 
     def note(self, **fields: Any) -> None:
         """A history that cannot be written must not end a run."""
-        if self._folder and self._id:
-            line = json.dumps({"id": self._id, **fields})
+        if self._folder and self.id:
+            line = json.dumps({"id": self.id, **fields})
             with contextlib.suppress(OSError):
                 self._folder.append(NAME, f"\n{line}".encode())
 

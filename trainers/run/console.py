@@ -5,8 +5,9 @@ import datetime
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+import rich.cells
 import rich.console
 import rich.progress
 import rich.table
@@ -14,11 +15,13 @@ import rich.table
 from summaries import mask_urls
 from trainers.errors import ResumeWarning
 from trainers.run.folder import RunFolder
+from trainers.run.schedule import Pace
 from trainers.sources.base import Source
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.2
 _SLOW_SKIP_SECONDS = 3.0
+_BAR_WIDTH = 16
 
 
 def format_results(results: Mapping[str, float]) -> str:
@@ -38,7 +41,7 @@ class Console:
         self._unwritten: list[str] = []
         self._warned: set[str] = set()
         self._bar: rich.progress.Progress | None = None
-        self._first: tuple[int, float] | None = None
+        self._said_step: int | None = None
         self._opened_at = self._line_at = self._bar_at = 0.0
         self._explained_skip = False
         self.doubt: str | None = None
@@ -46,7 +49,7 @@ class Console:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Only what is said inside goes to the log."""
-        self._folder, self._first = self._log_folder, None
+        self._folder, self._said_step = self._log_folder, None
         self._opened_at = self._line_at = time.monotonic()
         try:
             yield
@@ -91,20 +94,30 @@ class Console:
                 self._folder.append("train.log", "".join(self._unwritten).encode(errors="replace"))
                 self._unwritten.clear()
 
-    def show_steps(self, step: int, last: float | None, results: Mapping[str, float]) -> None:
-        """Shows how far the run is. The rate leaves out the first loop, which compiles."""
-        now = time.monotonic()
-        self._first = self._first or (step, now)
-        if now - self._bar_at < _BAR_SECONDS:
+    def say_results(
+        self,
+        step: int,
+        epoch: int | None,
+        train: Mapping[str, float],
+        evaluation: Mapping[str, float],
+    ) -> None:
+        """Without an evaluation, it leaves out a step that has had its line."""
+        if evaluation or step != self._said_step:
+            self._said_step = step
+            sides = {"train": train, "eval": evaluation}
+            parts = [f"{side}: {format_results(each)}" for side, each in sides.items() if each]
+            self.say("  ".join([f"step {step}{f' (epoch {epoch})' if epoch else ''}", *parts]))
+
+    def show_steps(self, pace: Pace, results: Callable[[], Mapping[str, float]]) -> None:
+        if (now := time.monotonic()) - self._bar_at < _BAR_SECONDS:
             return
         self._bar_at = now
-        text = f"step {step}" if last is None else f"step {step}/{last:.0f}"
-        if step > self._first[0]:
-            rate = (step - self._first[0]) / (now - self._first[1])
-            text += f"  {rate:.{0 if rate >= 100 else 2}f} steps/s"
-            if last is not None:
-                text += f"  {datetime.timedelta(seconds=round((last - step) / rate))} left"
-        self._show(f"{text}  {format_results(results)}".rstrip(), step, last)
+        step = f"step {pace.step}/{pace.total}" if pace.total else f"step {pace.step}"
+        rate = f"  {pace.rate:.{0 if pace.rate >= 100 else 2}f} steps/s" if pace.rate else ""
+        rest = f"  {format_results(results())}".rstrip()
+        if pace.seconds_left is not None:
+            rest = f"  {datetime.timedelta(seconds=round(pace.seconds_left))} left{rest}"
+        self._show(step + rate + rest, pace.step or 0, pace.total, short=step + rest)
 
     def show_skip(self, unit: str, done: int, total: int) -> None:
         """Shows the way back to the data position, once that turns out to take a while."""
@@ -118,13 +131,16 @@ class Console:
             )
         self._show(f"skipped {done}/{total} {unit}", done, total)
 
-    def _show(self, text: str, done: int, total: float | None) -> None:
+    def _show(self, text: str, done: int, total: float | None, short: str = "") -> None:
+        """A narrow terminal loses the bar first, and then gets the `short` text, which may wrap."""
         if self._bar is None and not self._quiet and sys.stderr.isatty():
             self._bar = _start_bar()
         if self._bar:
-            task = self._bar.task_ids[0]
+            task, room = self._bar.task_ids[0], self._bar.console.width - rich.cells.cell_len(text)
+            shown = text if room >= 0 else short or text
+            self._bar.columns = _columns(with_bar=room > _BAR_WIDTH)
             with _without_terminal():
-                self._bar.update(task, description=text, completed=done, total=total, refresh=True)
+                self._bar.update(task, description=shown, completed=done, total=total, refresh=True)
         if time.monotonic() - self._line_at >= _LINE_SECONDS:
             self._line_at = time.monotonic()
             (self._keep if self._bar else self.say)(text)
@@ -141,14 +157,16 @@ def _without_terminal() -> contextlib.AbstractContextManager:
     return contextlib.suppress(OSError)
 
 
+def _columns(*, with_bar: bool) -> tuple[rich.progress.ProgressColumn, ...]:
+    bar = rich.progress.BarColumn(_BAR_WIDTH, table_column=rich.table.Column(width=_BAR_WIDTH))
+    folding = rich.table.Column(overflow="fold", ratio=1)
+    text = rich.progress.TextColumn("{task.description}", markup=False, table_column=folding)
+    return (bar, text) if with_bar else (text,)
+
+
 def _start_bar() -> rich.progress.Progress:
     bar = rich.progress.Progress(
-        rich.progress.BarColumn(bar_width=16, table_column=rich.table.Column(min_width=16)),
-        rich.progress.TextColumn(
-            "{task.description}",
-            markup=False,
-            table_column=rich.table.Column(no_wrap=True, ratio=1),
-        ),
+        *_columns(with_bar=True),
         console=rich.console.Console(stderr=True),
         auto_refresh=False,
         transient=True,

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import shlex
-import signal
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,19 +12,21 @@ from summaries import SummaryWriter
 from trainers import draws
 from trainers.errors import ChangedError, NonFiniteError, TrainingError
 from trainers.report import Report, direction
+from trainers.run import heartbeat
 from trainers.run.admission import Admission
 from trainers.run.attempts import AttemptLog
 from trainers.run.checkpoints import Checkpoints, Peers
 from trainers.run.console import Console
 from trainers.run.folder import RunFolder
+from trainers.run.gauges import Gauges
 from trainers.run.identity import Identity
 from trainers.run.journal import Journal
 from trainers.run.outside import Outside
 from trainers.run.progress import Progress
 from trainers.run.record import Record
-from trainers.run.schedule import Cadence, Clock, Due, Target, finished_epochs
+from trainers.run.schedule import Cadence, Clock, Due, Pace, Target, finished_epochs
 from trainers.run.settings import differences, without_paths
-from trainers.run.signals import Abandoned, Signals
+from trainers.run.signals import Abandoned, Signals, describe
 from trainers.run.stages import Edit, Stages
 from trainers.run.waypoints import Waypoints
 from trainers.seeding import is_seeded
@@ -112,6 +113,7 @@ class Run:
             self.console.show_skip,
         )
         self.source = open_source(self)
+        self.gauges, self._pace = Gauges(self.source), Pace()
         self.progress, self.stages, self.clock = Progress(), Stages(), Clock()
         self.is_past, self.is_seeded = False, is_seeded()
         self._config_is_written = False
@@ -130,6 +132,7 @@ class Run:
             keep = dataclasses.replace(keep, mode=direction(keep.metric, self.directions()))
         with self.checkpoints.opened(state, keep), self.console.opened(), self._recorded(target):
             self.stages.begin(target, reopen)
+            self.gauges.follow(state)
             self._muting.close()
             try:
                 yield
@@ -143,17 +146,27 @@ class Run:
 
     @contextlib.contextmanager
     def _recorded(self, target: Target) -> Iterator[None]:
-        self._attempt.begin(str(target), self._environment())
-        outcome, self._why_stopped = "stopped", ""
+        attempt, signals = self._attempt, self.signals
+        attempt.begin(str(target), self._environment(), heartbeat.this_process())
+        outcome, self._why_stopped, self._pace = "stopped", "", Pace()
         try:
-            yield
+            with heartbeat.beating(self.folder, attempt.id, self._pace, signals.request_stop):
+                yield
             outcome = "stopped" if self._why_stopped else "finished"
         except Exception as error:
             outcome = "refused" if isinstance(error, ChangedError) else "failed"
             self._why_stopped = f"{type(error).__name__}: {getattr(error, 'problem', error)}"
             raise
         finally:
-            self._attempt.end(outcome, self._why_stopped.strip()[:1000], self.progress.step)
+            step, total, why = self.progress.step, self._pace.total, self._why_stopped
+            if outcome == "finished" and (who := self.progress.stopped_by):
+                why = f"{who} ended it"
+            elif outcome == "finished":
+                total = step
+            elif signals.received and not why:
+                why = describe(signals.received)
+            attempt.note(target=str(self.stages.target))
+            attempt.end(outcome, why.strip()[:1000], step, total)
 
     def start_afresh(self) -> None:
         """For a folder without a checkpoint."""
@@ -235,6 +248,7 @@ class Run:
         settings = without_paths(self.settings), self.identity.digest
         choices = settings, self._environment(), cadence.log_every, cadence.evaluate_every
         folder = None if self._peers.is_remote else self.folder
+        self.gauges.restart()
         self._attempt.note(first_step=self.progress.step, target=str(self.stages.target))
         return self.journal.watching(folder, self.progress.step, [choices, program], values)
 
@@ -285,9 +299,22 @@ class Run:
         )
 
     def write_summary(self, results: Mapping[str, float]) -> None:
-        self.writer.scalars(results, step=self.progress.step)
+        readings = self.gauges.read() if self.folder else {}
+        self.writer.scalars({**readings, **results}, step=self.progress.step)
         if rate := self.clock.take_rate():
             self.writer.scalar("time/steps_per_second", rate, step=self.progress.step)
+
+    def show_steps(self) -> None:
+        self._update_pace()
+        self.console.show_steps(self._pace, self.progress.summary)
+
+    def say_results(self, train: Mapping[str, float], evaluation: Mapping[str, float]) -> None:
+        epoch = finished_epochs(self.source) if self.source.between_epochs else None
+        self.console.say_results(self.progress.step, epoch, train, evaluation)
+
+    def _update_pace(self) -> None:
+        if self.clock.has_trained:
+            self._pace.update(self.progress.step, self.stages.target, self.source)
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
@@ -316,6 +343,7 @@ class Run:
     def interruption(self) -> Interruption:
         """Peers must act alike, whatever each has seen. So every peer must call this."""
         clock = self.clock
+        self._update_pace()
         overdue = self.options.cadence.save_every is None and clock.save_is_due()
         received, time_is_up, late, shortest = self._peers.highest(
             self.signals.received, clock.time_is_up(), overdue, -clock.loop_length
@@ -354,7 +382,7 @@ class Run:
         """For a call that ends before its run does."""
         self.checkpoints.wait()
         step = self.progress.step
-        why = f"on {signal.Signals(received).name}" if received else "as the time is up"
+        why = describe(received) if received else "as the time is up"
         is_saved = self.checkpoints.saved_step == step
         saved = " The run is saved; run the same command again to go on." if is_saved else ""
         self._why_stopped = why

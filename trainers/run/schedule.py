@@ -93,6 +93,35 @@ class Target:
         return source.length and step + (self.epochs - source.epoch) * source.length - source.taken
 
 
+class Pace:
+    """How far a call has come, and how long it will yet take. Another thread may read it.
+
+    Attributes:
+        step: None until a step has been done.
+        total: The step at which the run will end, if that is known.
+        rate: Steps a second, without the first loop, which compiles.
+    """
+
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self.total: int | None = None
+        self.rate: float | None = None
+        self.seconds_left: float | None = None
+        self._first: tuple[int, float] | None = None
+
+    def update(self, step: int, target: Target, source: Source) -> None:
+        now, total = time.monotonic(), target.steps
+        if total is None and source.length and source.length < math.inf and not source.is_empty:
+            total = int(target.last_step(step, source) or 0)
+        elif total is None and source.between_epochs and (done := finished_epochs(source)):
+            total = round(step * (target.epochs or 0) / done)  # If the epochs stay so long.
+        self.step, self.total = step, total or self.total
+        first_step, since = self._first = self._first or (step, now)
+        if step > first_step and now > since:
+            self.rate = (step - first_step) / (now - since)
+            self.seconds_left = self.total and max(self.total - step, 0) / self.rate
+
+
 class Clock:
     """Everything that depends on time. It moves cuts and saves, and never a result."""
 
@@ -104,19 +133,19 @@ class Clock:
         self.loop_length = 1
         self._saved_at = time.monotonic()
         self.deadline = self._saved_at + (math.inf if max_seconds is None else max_seconds)
-        self._has_trained = False
+        self.has_trained = False
         self._steps = 0
         self._seconds = 0.0
 
     def record_loop(self, steps: int, seconds: float) -> None:
-        self._has_trained = True
+        self.has_trained = True
         self._steps += steps
         self._seconds += seconds
         fitting = int(LOOP_SECONDS * steps / max(seconds, 1e-9))
         self.loop_length = max(1, min(fitting, 8 * self.loop_length))
 
     def note_training(self) -> None:
-        self._has_trained = True
+        self.has_trained = True
 
     def limit_loop(self, length: int) -> None:
         self.loop_length = min(self.loop_length, length)
@@ -132,7 +161,7 @@ class Clock:
 
     def time_is_up(self) -> bool:
         """Never before the first step, or a job with a slow start would get nowhere."""
-        return self._has_trained and time.monotonic() >= self.deadline
+        return self.has_trained and time.monotonic() >= self.deadline
 
     def save_is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= SAVE_SECONDS

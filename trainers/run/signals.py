@@ -22,6 +22,9 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _earlier: dict[int, Any] = {}  # The handlers that ours stand in for.
 _holders: list["Signals"] = []  # The one whose handlers are installed, if any.
 
+STOP_REQUEST = 1000
+"""Stands in for a signal when `stepkeeper stop` asks. No handler of the program's is called."""
+
 _GRACE_SECONDS = 1
 """How long after its workers a process may get its own signal."""
 
@@ -52,6 +55,10 @@ class Signals:
     def adopt(self, number: int) -> None:
         """Treats a signal that a peer has got, if any, as this process's own."""
         self.received = number or self.received
+
+    def request_stop(self) -> None:
+        """Has the run end as on a signal. Any thread may call this."""
+        self.received = self.received or STOP_REQUEST
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
@@ -141,7 +148,8 @@ class Signals:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
-        self.received = self.received or number
+        if self.received in (0, STOP_REQUEST):
+            self.received = number
         self.notice_workers()
         if self._abandons:
             self._abandons = False
@@ -151,6 +159,8 @@ class Signals:
         number, self.received = self.received, 0
         with contextlib.suppress(OSError):  # After SIGHUP, the terminal is gone.
             sys.stdout.flush()
+        if number == STOP_REQUEST:
+            raise SystemExit(128 + signal.SIGTERM)
         if threading.current_thread() is threading.main_thread():
             # A process that dies of a signal does not end its daemons, as one that exits does.
             dies = signal.getsignal(number) is signal.SIG_DFL
@@ -160,6 +170,11 @@ class Signals:
             signal.raise_signal(number)
         # The earlier handler has returned, but the caller must not take the run for finished.
         raise SystemExit(128 + number)
+
+
+def describe(received: int) -> str:
+    """What has ended a run, as the end of a sentence."""
+    return "on request" if received == STOP_REQUEST else f"on {signal.Signals(received).name}"
 
 
 def current() -> Signals:

@@ -1,6 +1,8 @@
 """What the Trainer needs of its data."""
 
 import abc
+import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -29,6 +31,7 @@ class Cursor(NamedTuple):
         tables: Tensors that the loop reads and does not change.
         limit: The most batches that one loop may use. A cursor that has a limit holds nothing but
             tensors of fixed shapes, so XLA can compile the whole loop.
+        may_wait: The next batch is made beside the step, and may take longer.
     """
 
     value: Any
@@ -36,6 +39,7 @@ class Cursor(NamedTuple):
     apply: Callable[[Callable, Any, Sequence], tuple[Any, Any, Any]]
     tables: Sequence = ()
     limit: int | None = None
+    may_wait: bool = False
 
 
 class Position(NamedTuple):
@@ -76,12 +80,14 @@ class Source(abc.ABC):
         length: The number of batches in an epoch, where that is known. It may be infinite.
         is_empty: The step takes no data, and each batch is None.
         is_paused: It has read up to its position, and then stopped its threads or workers.
+        waited: The seconds for which steps have waited for batches, or NaN if that is unknown.
         kind: Names the order in which this source reads. Sources of one kind share positions.
     """
 
     kind: str
     is_empty = is_paused = False
     length: float | None = None
+    waited = 0.0
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -154,6 +160,22 @@ class Source(abc.ABC):
 
         After a signal it may stop early, as the signal may have ended the data's workers.
         """
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Adds the time inside to `waited`."""
+        started = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - started
+
+    def take_timed(self, count: int) -> Iterator:
+        """`take`, with the time between two batches added to `waited`."""
+        started = time.perf_counter()
+        for batch in self.take(count):
+            self.waited += time.perf_counter() - started
+            yield batch
+            started = time.perf_counter()
+        self.waited += time.perf_counter() - started
 
     def cursor(self, count: int) -> Cursor | None:
         """The position for a compiled loop of up to `count` steps, or None to use `take`."""

@@ -65,7 +65,7 @@ class DatasetReader(Reader):
     def cursor(self) -> Cursor:
         # The batch goes by its parts, as loops fail on None and on some sparse tensors.
         spec = tf.data.IteratorSpec(self.iterator.element_spec), self._specs
-        return Cursor((self.iterator, parts_of(self.batch)), spec, _read_ahead)
+        return Cursor((self.iterator, parts_of(self.batch)), spec, _read_ahead, may_wait=True)
 
     def advance(self, count: int, value: Any, more: bool) -> None:
         self.batch = _pack(self.iterator, value[1]) if more else END

@@ -1,27 +1,36 @@
-"""The Python examples of each page run in order, in an empty folder. Links lead somewhere."""
+"""Each page's examples run in order, in an empty folder. Its links work and its tables render."""
 
 import ast
 import contextlib
 import importlib.util
 import io
+import itertools
 import os
 import re
 import runpy
 import signal
+import subprocess
 from pathlib import Path
 
+import PIL.Image
 import pytest
+from markdown_it import MarkdownIt
 
 from summaries import SummaryWriter, read_run
-from tests.support.jobs import exit_code, forked, run_forked
+from tests.support.jobs import STEPKEEPER, exit_code, forked, run_forked
 from trainers.testing import curve_differences
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+# What a test cannot do: install, fetch, or use a bucket, a cluster or a scheduler.
+OUT_OF_REACH = r"pip install|scripts/|--download|s3://|TF_CONFIG|SBATCH"
+USES_THE_RUNS_OF = {"runs.md": ROOT / "docs/how-to/branch-a-run.md"}
+
+
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def run_in(folder, source, die_at=None):
@@ -59,11 +68,11 @@ def test_the_examples_print_something_and_can_be_run_twice(page, tmp_path):
 
 @pytest.mark.parametrize(
     ("index", "folder", "die_at", "steps"),
-    [(3, "loop/train", 300, range(100, 501, 100)), (2, "trainer/train", 300, range(100, 501, 100))],
+    [(1, "loop/train", 300, range(100, 501, 100)), (2, "trainer/train", 300, range(100, 501, 100))],
 )
 def test_the_readmes_loops_resume_with_clean_curves(index, folder, die_at, steps, tmp_path):
-    source = "".join(examples(PAGES[0])[2 : index + 1])  # The loop uses the Trainer's model.
-    source = source.replace("print(trainer.train(epochs=4).train)", "", index - 2)
+    blocks = examples(PAGES[0])
+    source = blocks[1] if index == 1 else blocks[1].partition("with Run(")[0] + blocks[2]
     run_forked(run_in, tmp_path / "unbroken", source)
     with forked(run_in, tmp_path / "killed", source, die_at) as process:
         assert exit_code(process) == -signal.SIGKILL
@@ -71,6 +80,60 @@ def test_the_readmes_loops_resume_with_clean_curves(index, folder, die_at, steps
 
     assert read_run(tmp_path / "killed/runs" / folder).scalars("loss").steps.tolist() == [*steps]
     assert not list(curve_differences(tmp_path / "unbroken", tmp_path / "killed"))
+
+
+def shell_script(page):
+    """Its commands, without comments, and without TensorBoard, which would serve for ever."""
+    blocks = [re.sub(r" +# .*", "", block) for block in examples(page, "sh")]
+    script = "".join(block for block in blocks if not re.search(OUT_OF_REACH, block))
+    script = re.sub(r"^stepkeeper diff .*", r"\g<0> || test $? = 1", script, flags=re.MULTILINE)
+    return re.sub(r"^tensorboard .*\n", "", script, flags=re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("keeper train" in script))
+        for page in PAGES
+        if (script := shell_script(page))
+    ],
+)
+def test_the_shell_examples_work_after_the_python_ones(page, tmp_path):
+    if re.search("stepkeeper plot|parquet", script := shell_script(page)):
+        pytest.importorskip("matplotlib")
+        pytest.importorskip("pyarrow")
+    run_forked(run_in, tmp_path, "\n".join(examples(USES_THE_RUNS_OF.get(page.name, page))))
+    PIL.Image.linear_gradient("L").save(tmp_path / "picture.png")
+    path = f"{Path(STEPKEEPER[0]).parent}{os.pathsep}{os.environ['PATH']}"
+
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "timeout": 900}
+    done = subprocess.run(["bash", "-exc", script], capture_output=True, text=True, **options)
+
+    assert done.returncode == 0, done.stderr
+    assert not re.search("^stepkeeper: ", done.stderr, re.MULTILINE), done.stderr
+
+
+def broken_tables(text):
+    """The rows that show as a paragraph of pipes, or whose cells do not match the header's."""
+    tokens, lines = MarkdownIt().enable("table").parse(text), text.splitlines()
+    for before, token in itertools.pairwise(tokens):
+        if before.type == "paragraph_open":
+            words = "".join(child.content for child in token.children if child.type == "text")
+            yield from [token.content] * (words.count("|") > 1)
+    for start, end in (token.map for token in tokens if token.type == "table_open"):
+        bars = [len(re.findall(r"(?<!\\)\|", line)) for line in lines[start:end]]
+        yield from (lines[start + row] for row, count in enumerate(bars) if count != bars[0])
+
+
+def test_a_broken_table_is_found():
+    table = "| a | b |\n|---|---|\n| 1 | 2 |\n"
+    broken = [table.replace("\n", " "), table + "Text.", table.replace("1", "`1|3`")]
+    assert [len(list(broken_tables(text))) for text in [table, *broken]] == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_render(page):
+    assert list(broken_tables(page.read_text())) == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

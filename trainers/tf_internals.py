@@ -286,3 +286,8 @@ def call_unchecked(function: Any, arguments: Any) -> Any:
     """Calls a concrete function on tensors that fit it. Checking them can outlast the call."""
     tensors = tf.nest.flatten(arguments, expand_composites=True)
     return function._call_flat(tensors, function.captured_inputs)
+
+
+def given_rate(optimizer: keras.Optimizer) -> Any:
+    """The variable, the schedule or the function from which an optimizer takes its rate."""
+    return optimizer._learning_rate

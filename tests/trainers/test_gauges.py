@@ -140,3 +140,21 @@ def test_quick_steps_read_the_machine_seldom(tmp_path, monkeypatch):
         for step in run.steps(50):
             run.log(loss=step)
     assert len(values(tmp_path, "time/process_memory_mib")) == 1
+
+
+@pytest.mark.parametrize(("size", "later"), [(2, [120]), (500_000, range(102, 123, 2))])
+def test_a_small_state_has_its_later_rates_at_every_twentieth_summary(size, later, tmp_path):
+    state = {"weights": keras.Variable(np.zeros(size)), "sgd": keras.optimizers.SGD()}
+    Trainer(lambda: {"a": 1}, None, state, logdir=tmp_path, log_every=2, quiet=True).train(123)
+    steps = read_run(tmp_path / "train").scalars("learning_rate/sgd").steps
+    assert steps.tolist() == [*range(2, 101, 2), *later, 123]
+
+
+def test_a_schedule_that_ends_with_the_run_does_no_harm(tmp_path):
+    rates, weight = [0.5, 0.25], keras.Variable(1.0)
+    sgd = keras.optimizers.SGD(lambda: rates[int(sgd.iterations)])
+    with Run(tmp_path, {"weight": weight, "sgd": sgd}, log_every=1, quiet=True) as run:
+        for _ in run.steps(2):
+            sgd.apply([weight * 1], [weight])
+            run.log(weight=weight * 1)
+    assert values(tmp_path, "learning_rate/sgd").tolist() == [0.25]

@@ -68,10 +68,9 @@ class CompiledLoop:
             def body(done: tf.Tensor, more: tf.Tensor, value: Any, rows: tf.TensorArray) -> tuple:
                 self._begin(first + tf.cast(done, tf.int64))
                 results, value, more = apply(step, value, tables)
+                waited = [_seconds_between(tf.nest.flatten(results), more)] if timed else []
                 results = as_tensors(results, "train_step")
-                values = [results[key] for key in keys]
-                waited = [_seconds_between(values, more)] if timed else []
-                row = tf.convert_to_tensor(values + waited, tf.float64)
+                row = tf.convert_to_tensor([*(results[key] for key in keys), *waited], tf.float64)
                 return done + 1, more, value, rows.write(done, row)
 
             # The host adds the values up, and so knows the very step at which one was not finite.
@@ -96,9 +95,9 @@ class CompiledLoop:
         )
 
 
-def _seconds_between(results: list[tf.Tensor], more: tf.Tensor) -> tf.Tensor:
-    """How long after a step's results it is known whether there is another batch."""
-    with tf.control_dependencies(results):
+def _seconds_between(results: list[Any], more: tf.Tensor) -> tf.Tensor:
+    """The time from the end of the step that gives these results until the next batch is there."""
+    with tf.control_dependencies([x for x in results if tf.is_tensor(x)]):
         stepped = tf.timestamp()
     with tf.control_dependencies([stepped, more]):
         return tf.timestamp() - stepped

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from checkpointing.internal import Inventory
@@ -24,6 +24,11 @@ GRADIENT_NORM = "gradient_norm"
 MACHINE_SECONDS = 1.0
 """The least time between two readings of the machine, so that a quick step pays little for them."""
 
+# Reading a rate from TensorFlow takes as long as some twenty steps of a very small model. So in a
+# state with few numbers, only the first summaries have the rates, and then every twentieth. The
+# clock must not decide this, or two repeats of a run would have different curves.
+_SMALL_STATE, _FIRST_SUMMARIES, _THEN_EVERY = 500_000, 50, 20
+
 _OPTIMIZERS = ("keras.Optimizer", "torch.optim.Optimizer")
 
 
@@ -36,7 +41,8 @@ class Gauges:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.reads_rates = True
+        self.reads_rates, self._is_small = True, False
+        self._keras_rates: dict[str, tuple[Any, Callable[[], float | None]]] = {}
         self.follow({OWN: {}})
 
     def follow(self, state: Mapping[str, Any]) -> None:
@@ -48,12 +54,14 @@ class Gauges:
         self._optimizers: dict[str, Any] | None = None
         self._read_at, self._due_at, self._source.waited = time.perf_counter(), 0.0, 0.0
 
-    def read(self) -> dict[str, float]:
+    def read(self, step: int, log_every: int | None) -> dict[str, float]:
+        number, rest = divmod(step, log_every) if log_every else (0, 0)
+        may_skip = not rest and number > _FIRST_SUMMARIES and number % _THEN_EVERY
         readings: dict[str, float] = {}
         for key, optimizer in self._current_optimizers():
             name = key.removeprefix(f"{OWN}/found ")
-            if self.reads_rates:
-                readings |= _rates(f"learning_rate/{name}", optimizer)
+            if self.reads_rates and not (may_skip and self._is_small):
+                readings |= self._rates(f"learning_rate/{name}", optimizer)
             if (norm := _gradient_norm(optimizer)) is not None:
                 readings[f"{GRADIENT_NORM}/{name}"] = norm
         if (now := time.perf_counter()) >= self._due_at:
@@ -64,32 +72,34 @@ class Gauges:
             readings.update(_memory())
         return readings
 
+    def _rates(self, tag: str, optimizer: Any) -> dict[str, float]:
+        """The rates of the coming step. A PyTorch optimizer has one for each group."""
+        if groups := getattr(optimizer, "param_groups", None):
+            return {
+                f"{tag}/{index}" if len(groups) > 1 else tag: float(group["lr"])
+                for index, group in enumerate(groups)
+                if group.get("lr") is not None
+            }
+        if self._keras_rates.get(tag, [None])[0] is not optimizer:
+            from trainers.keras_rates import KerasRate
+
+            self._keras_rates[tag] = optimizer, KerasRate(optimizer)
+        return {} if (rate := self._keras_rates[tag][1]()) is None else {tag: rate}
+
     def _current_optimizers(self) -> Iterator[tuple[str, Any]]:
         """A walk of the state would outlast many small steps, so only its top is read anew."""
         state = self._state
         if self._optimizers is None:
-            every = {k: x for k, x in Inventory(state).parts.items() if is_a(x, *_OPTIMIZERS)}
+            inventory = Inventory(state)
+            size = sum(x.shape.num_elements() or 0 for x in inventory.variables.values())
+            self._is_small = 0 < size < _SMALL_STATE
+            every = {k: x for k, x in inventory.parts.items() if is_a(x, *_OPTIMIZERS)}
             self._optimizers = {k: x for k, x in every.items() if k.rpartition("/")[0] not in every}
         for key, optimizer in self._optimizers.items():
             top = state[OWN] if key.startswith(f"{OWN}/") else state
             current = top.get(key.removeprefix(f"{OWN}/"), optimizer)
             if current is optimizer or is_a(current, *_OPTIMIZERS):
                 yield key, current
-
-
-def _rates(tag: str, optimizer: Any) -> dict[str, float]:
-    """The rates of the coming step. A PyTorch optimizer has one for each group."""
-    if groups := getattr(optimizer, "param_groups", None):
-        return {
-            f"{tag}/{index}" if len(groups) > 1 else tag: float(group["lr"])
-            for index, group in enumerate(groups)
-            if group.get("lr") is not None
-        }
-    try:
-        rate = optimizer.learning_rate
-    except Exception:  # A schedule of the user's need not have a value beyond the last step.
-        return {}
-    return {tag: float(rate.numpy() if hasattr(rate, "numpy") else rate)}
 
 
 def _gradient_norm(optimizer: Any) -> float | None:

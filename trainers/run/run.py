@@ -299,10 +299,11 @@ class Run:
         )
 
     def write_summary(self, results: Mapping[str, float]) -> None:
-        readings = self.gauges.read() if self.folder else {}
-        self.writer.scalars({**readings, **results}, step=self.progress.step)
+        step = self.progress.step
+        readings = self.gauges.read(step, self.options.cadence.log_every) if self.folder else {}
+        self.writer.scalars({**readings, **results}, step=step)
         if rate := self.clock.take_rate():
-            self.writer.scalar("time/steps_per_second", rate, step=self.progress.step)
+            self.writer.scalar("time/steps_per_second", rate, step=step)
 
     def show_steps(self) -> None:
         self._update_pace()

@@ -329,7 +329,7 @@ class TrainerProgram:
         was_evaluated = progress.eval is not None
         evaluates = self._run.evaluates and not was_evaluated
         if not self._run.evaluates:
-            self._run.say_results(self.report().train, {})
+            self._say(self.report())
         if logged and not evaluates:
             return
         with self.stepper.undoing():
@@ -354,7 +354,11 @@ class TrainerProgram:
             run.write_summary(report.train)
         if evaluated and report.eval is not None:
             run.eval_writer.scalars(report.eval, step=report.step)
-            run.say_results(report.train, report.eval)
+            self._say(report)
+
+    def _say(self, report: Report) -> None:
+        epoch = report.epoch if self._run.source.between_epochs else None
+        self._run.console.say_results(report.step, epoch, report.train, report.eval or {})
 
     def score(self, metric: str, *, logged: bool) -> float | None:
         return self.report(logs=logged).metric(metric)

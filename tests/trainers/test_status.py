@@ -171,8 +171,11 @@ def test_each_way_to_end_has_its_status_and_reason(tmp_path, capsys):
     assert rows["late"].endswith("as the time is up")
     assert "NonFiniteError: The loop logged nan for 'loss' at step 4" in rows["nan"]
     assert "nan for 'loss'" in " ".join(lines(capsys, "show", tmp_path / "nan"))
-    table = lines(capsys, "runs", tmp_path, "--run", "nan", "late", "done")
-    assert [row.split()[:3] for row in table[-2:]][-1] == ["nan", "failed", "3"]
+    table = lines(capsys, "runs", tmp_path, "--run", "nan", "rewound")
+    assert [x.split()[:3] for x in table[-2:]] == [
+        ["nan", "3", "failed"],
+        ["rewound", "5", "stopped"],
+    ]
 
 
 def test_damaged_and_hostile_files_give_one_harmless_line(tmp_path, capsys):

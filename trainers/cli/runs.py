@@ -183,16 +183,13 @@ def _parent(run: Experiment, root: str) -> str | None:
 def _groups(rows: list[_Row], metrics: list[_Metric], flags: Flags) -> Iterator[Group]:
     if flags.seeds:
         yield Group([column("", "n", [len(row.members) for row in rows])], 0)
-    if any(states := [row.status for row in rows]):
-        yield Group(
-            [column("", "status", [x or "" for x in states])],
-            3 if set(states) == {"finished"} else 0,
-        )
     ends = [sorted({min(row.steps), max(row.steps)}) if row.steps else [] for row in rows]
     yield Group([column("", "step", ["-".join(map(str, each)) for each in ends])], 0)
+    if not flags.seeds and any(parents := [_parent(x.members[0], flags.root) or "" for x in rows]):
+        yield Group([column("", "parent", parents)], 1)
+    if any(states := [row.status or "" for row in rows]):
+        yield Group([column("", "status", states)], 3 if set(states) == {"finished"} else 0)
     if not flags.seeds:  # Else a row's name has its settings.
-        if any(parents := [_parent(row.members[0], flags.root) for row in rows]):
-            yield Group([column("", "parent", [x or "" for x in parents])], 1)
         every = [row.settings for row in rows]
         for name in experiments.differing(every):
             yield Group([column("", name, [each.get(name, "") for each in every])], 1)

@@ -89,7 +89,7 @@ class Driver:
                 keeper.leave(finished=finished)
         self._reseed("end", self.step)
         if self.step > self._first_step:
-            run.say_results(run.progress.summary(), {})
+            run.console.say_results(self.step, None, run.progress.summary(), {})
         if self.step > self._first_step and run.options.keep.metric and not self._has_ranked:
             run.console.say(
                 f"run.log_eval was given no {run.options.keep.metric!r} to rank checkpoints by."
@@ -293,7 +293,8 @@ class Driver:
             run.add_evaluation((run.progress.eval or {}) | values)
             run.eval_writer.scalars(values, step=self.step)
             self._keeper.note_weights()
-            run.say_results(run.progress.summary(), values)
+            epoch = None if self.in_pass else self._passes.epoch + 1
+            run.console.say_results(self.step, epoch, run.progress.summary(), values)
             if not self._is_unsaved and run.checkpoints.saved_step == self.step:
                 run.checkpoints.add_metrics(values | self._ranking())
 

@@ -63,11 +63,12 @@ class Console:
             self.write_log()
             self._folder = self._bar = None
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, *, wraps: bool = False) -> None:
+        """With `wraps`, a terminal's lines break between words. That would spoil a path."""
         message = mask_urls(message)
         with _without_terminal():
             if self._bar:
-                self._bar.console.print(message, markup=False, highlight=False, soft_wrap=True)
+                self._bar.console.print(message, markup=False, highlight=False, soft_wrap=not wraps)
             elif not self._quiet:
                 print(message, file=sys.stderr, flush=True)
         self._keep(message)
@@ -106,7 +107,8 @@ class Console:
             self._said_step = step
             sides = {"train": train, "eval": evaluation}
             parts = [f"{side}: {format_results(each)}" for side, each in sides.items() if each]
-            self.say("  ".join([f"step {step}{f' (epoch {epoch})' if epoch else ''}", *parts]))
+            where = f"step {step} (epoch {epoch})" if epoch else f"step {step}"
+            self.say("  ".join([where, *parts]), wraps=True)
 
     def show_steps(self, pace: Pace, results: Callable[[], Mapping[str, float]]) -> None:
         if (now := time.monotonic()) - self._bar_at < _BAR_SECONDS:

@@ -309,10 +309,6 @@ class Run:
         self._update_pace()
         self.console.show_steps(self._pace, self.progress.summary)
 
-    def say_results(self, train: Mapping[str, float], evaluation: Mapping[str, float]) -> None:
-        epoch = finished_epochs(self.source) if self.source.between_epochs else None
-        self.console.say_results(self.progress.step, epoch, train, evaluation)
-
     def _update_pace(self) -> None:
         if self.clock.has_trained:
             self._pace.update(self.progress.step, self.stages.target, self.source)

@@ -78,7 +78,8 @@ def _curves(flags: Flags, clean: Callable[[str], str]) -> list[Curve]:
     runs = experiments.read(flags)
     # --run a also takes a/train and a/eval.
     within = {name: list(itertools.accumulate(name.split("/"), "{}/{}".format)) for name in runs}
-    names, settings = experiments.matching("run", flags.run, within), {}
+    names = experiments.matching("run", flags.run, within)
+    settings: dict[str, dict[str, Any]] = {}
     if flags.where or flags.settings:
         chosen = [x for x in experiments.gather(flags.root, runs) if x.parts.keys() & names]
         chosen = experiments.with_settings(chosen, flags.where)

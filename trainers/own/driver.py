@@ -22,6 +22,7 @@ from trainers.run.run import Run
 from trainers.run.schedule import LOOP_SECONDS
 from trainers.run.signals import Abandoned
 from trainers.seeding import derive_seed, global_generators, seed_generators
+from trainers.suggestions import did_you_mean
 from trainers.watch import frames
 
 
@@ -87,6 +88,8 @@ class Driver:
             finally:
                 keeper.leave(finished=finished)
         self._reseed("end", self.step)
+        if self.step > self._first_step:
+            run.console.say_results(self.step, None, run.progress.summary(), {})
         if (
             self.step > self._first_step
             and run.options.keep.metric
@@ -94,6 +97,7 @@ class Driver:
         ):
             run.console.say(
                 f"run.log_eval was given no {run.options.keep.metric!r} to rank checkpoints by."
+                + did_you_mean(run.options.keep.metric, run.progress.eval or {})
             )
 
     def line_of_exit(self) -> int | None:
@@ -318,7 +322,9 @@ class Driver:
         if self._stopping or self._keeper.pending:
             self._logbook.evaluation.clear()
         is_saved = not self._is_unsaved and self._run.checkpoints.saved_step == self.step
-        self._logbook.write_evaluation(is_saved=is_saved)
+        self._logbook.write_evaluation(
+            None if self.in_pass else self._passes.epoch + 1, is_saved=is_saved
+        )
 
     # Saving and stopping.
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from trainers.own import results
 from trainers.own.keeper import Keeper
-from trainers.run.console import format_results
 from trainers.run.progress import Phase
 from trainers.run.run import Run
 
@@ -49,9 +48,7 @@ class Logbook:
             run.clock.record_loop(len(rows), now - self._flushed_at)
         run.clock.note_training()
         self._flushed_at, run.progress.phase = now, Phase.REPORTED
-        target, step = run.stages.target, run.progress.step
-        last = target.steps or (run.source.length and target.last_step(step, run.source))
-        run.console.show_steps(step, last or None, run.progress.summary())
+        run.show_steps()
 
     def write_summary(self) -> None:
         self.flush()
@@ -59,7 +56,7 @@ class Logbook:
             self._run.write_summary(self._run.progress.summary())
             self._run.progress.record_report(logged=True, stopped_by=None)
 
-    def write_evaluation(self, *, is_saved: bool) -> None:
+    def write_evaluation(self, epoch: int | None, *, is_saved: bool) -> None:
         """If the state `is_saved` as it is now, that checkpoint is ranked too."""
         run, values, self.evaluation = self._run, self.evaluation, {}
         if values:
@@ -67,7 +64,7 @@ class Logbook:
             run.add_evaluation((run.progress.eval or {}) | values)
             run.eval_writer.scalars(values, step=run.progress.step)
             self._keeper.note_weights()
-            run.console.say(f"step {run.progress.step}  eval: {format_results(values)}")
+            run.console.say_results(run.progress.step, epoch, run.progress.summary(), values)
             if is_saved:
                 run.checkpoints.add_metrics(values | self.ranking())
 

@@ -191,6 +191,9 @@ class Encoder:
             for table, size in zip(tables, sizes, strict=True):
                 while len(table) > size:
                     table.popitem()
+        kinds = set(map(type, items))
+        if kinds == {int} or (kinds == {float} and math.isfinite(sum(items))):
+            return list(items)  # Such as a History, which is saved after each epoch.
         return [self._value(item, f"{key}/{index}") for index, item in enumerate(items)]
 
     def _columns(self, items: Any, key: str) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def python_api():
 
 def flags():
     commands = ["evaluate", "runs", "export", "plot", "benchmark resnet50"]
-    commands += ["fork", "rewind", "diff", "thin", "checkpoints export"]
+    commands += ["fork", "rewind", "diff", "thin", "status", "stop", "checkpoints export"]
     commands += [
         f"checkpoints {action}" for action in ("list", "show", "verify", "diff", "average")
     ]

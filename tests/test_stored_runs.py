@@ -6,8 +6,10 @@
 import contextlib
 import dataclasses
 import shutil
+import sys
 from collections import Counter, deque, namedtuple
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -17,7 +19,7 @@ import tensorflow as tf
 from checkpointing import CheckpointManager, Keep
 from checkpointing.format import manifest
 from summaries import read_runs
-from trainers import EarlyStopping, Evaluator, Trainer, fit, set_seed
+from trainers import Arrays, EarlyStopping, Evaluator, Run, Trainer, fit, set_seed
 
 STORED = Path(__file__).with_name("stored")
 
@@ -70,6 +72,20 @@ def fit_until(logdir, epochs):
     return fit(model, rows[:, :2], rows[:, 2:], 3, epochs, **options).history
 
 
+def loop_until(logdir, epochs, **options):
+    w, totals = np.zeros(2), []
+    data = Arrays(np.arange(20.0).reshape(10, 2), 3)
+    with Run(logdir, {"w": w}, log_every=3, **options) as run:
+        for _ in run.epochs(epochs):
+            total = 0.0
+            for batch in run.batches(data):
+                w += (batch.mean(0) - w) / 4
+                total += float(w.sum())
+                run.log(size=w.sum())
+            totals.append(total)
+    return totals
+
+
 Transition = namedtuple("Transition", "observation action")
 
 
@@ -94,7 +110,7 @@ def stored_as(kind):
     return pytest.mark.parametrize("stored", folders, ids=lambda path: path.name)
 
 
-@pytest.mark.parametrize("kind", ["format", "fit", "agent"])
+@pytest.mark.parametrize("kind", ["format", "fit", "loop", "agent"])
 def test_the_current_format_has_a_stored_run(kind):
     assert (STORED / f"{kind}-{manifest.FORMAT}").is_dir()
 
@@ -137,6 +153,16 @@ def test_a_stored_fit_goes_on_with_its_history_and_callbacks(stored, tmp_path):
         np.testing.assert_allclose(ours[key], fresh[key], rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The resume may not be bit-exact")
+@stored_as("loop")
+def test_a_stored_loop_goes_on_in_the_middle_of_its_epoch(stored, tmp_path):
+    logdir = shutil.copytree(stored, tmp_path / "stored")
+    set_seed(3)
+
+    assert loop_until(logdir, 3) == pytest.approx(loop_until(tmp_path / "fresh", 3))
+    assert "Resumed at step 5, in epoch 2" in (logdir / "train.log").read_text()
+
+
 @stored_as("agent")
 def test_stored_plain_state_comes_back_with_its_types(stored):
     agent, expected = Agent().play(1), Agent().play(1100)
@@ -148,11 +174,15 @@ def test_stored_plain_state_comes_back_with_its_types(stored):
 
 
 if __name__ == "__main__":
-    with contextlib.chdir(STORED):  # The logs then hold no absolute path.
+    sys.argv = sys.orig_argv = ["train.py"]  # The runs then name no path and no machine.
+    with contextlib.chdir(STORED), mock.patch("socket.gethostname", lambda: "host"):
         Path(f"format-{manifest.FORMAT}").mkdir()
         for steps in (5, 10):  # With a restart, and a provisional end.
             make(f"format-{manifest.FORMAT}").train(steps=steps)
         fit_until(f"fit-{manifest.FORMAT}", 2)
+        set_seed(3)
+        loop_until(f"loop-{manifest.FORMAT}", 1)
+        loop_until(f"loop-{manifest.FORMAT}", 3, max_seconds=0)
         state = {"agent": Agent().play(1100)}
         with CheckpointManager(f"agent-{manifest.FORMAT}", state) as manager:
             manager.save(1100)

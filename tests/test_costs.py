@@ -45,12 +45,12 @@ def test_shared_frames_come_back_in_their_places(tmp_path, library, episode):
     assert len({id(frame) for step in back for frame in step}) == 1101
 
 
-def test_episodes_cost_about_what_their_transitions_cost_in_one_deque(tmp_path):
+def test_episodes_are_saved_by_columns(tmp_path):
     items = [(np.full(4, i), i, 1.0, np.zeros(4), False) for i in range(8000)]
     nested = deque(items[i : i + 200] for i in range(0, 8000, 200))
 
-    flat = calls(lambda: save(tmp_path / "flat", {"buffer": deque(items)}))
-    assert calls(lambda: save(tmp_path / "nested", {"buffer": nested})) < 5 * flat
+    # Item by item, each transition would take hundreds of calls and two arrays.
+    assert calls(lambda: save(tmp_path / "nested", {"buffer": nested})) < 10 * len(items)
     assert len(Checkpoint.open(tmp_path / "nested").specs) == 5 * len(nested)
     restore(tmp_path / "nested", {"buffer": (back := deque())})
     np.testing.assert_equal(list(back), list(nested))

@@ -54,11 +54,8 @@ def test_a_fork_that_has_returned_survives_a_power_cut(tmp_path):
     assert (lost, has_curves) == ("['forks/new/checkpoints/checkpoint']", "True")  # a mere pointer
 
 
-FIT = pytest.param("fit", marks=pytest.mark.xfail(reason="ModelCheckpoint's file is not synced"))
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ["run", "fork", "fork-in-place", "rewind", "trainer", FIT])
+@pytest.mark.parametrize("job", ["run", "fork", "fork-in-place", "rewind", "trainer", "fit"])
 def test_a_restart_after_a_fault_equals_the_unbroken_job(job):
     report = python("-m", "scripts.campaigns.faults", "--every", "29", job)
     assert re.fullmatch(rf"{job}: 0 of [1-9]\d* restarts differ from the unbroken job.\n", report)

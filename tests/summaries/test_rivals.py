@@ -77,10 +77,11 @@ def failed_trainer(logdir, at):
 @pytest.mark.parametrize("at", [6, 12])
 def test_a_failed_trainer_writes_nothing_once_another_has_taken_its_run(logdir, at):
     failed = failed_trainer(logdir, at)
-    toy(logdir).train(steps=30)
-    before = contents(logdir)
 
+    # Its own thread may notice while the other still trains.
     with pytest.warns(UserWarning, match="taken over"):  # noqa: PT031
+        toy(logdir).train(steps=30)
+        before = contents(logdir)
         failed.writer.embedding("late", np.eye(2))
         failed.writer.close()
         failed.eval_writer.close()

@@ -175,7 +175,7 @@ def test_stored_plain_state_comes_back_with_its_types(stored):
 
 if __name__ == "__main__":
     sys.argv = sys.orig_argv = ["train.py"]  # The runs then name no path and no machine.
-    with contextlib.chdir(STORED), mock.patch("socket.gethostname", lambda: "host"):
+    with contextlib.chdir(STORED), mock.patch("socket.gethostname", return_value="host"):
         Path(f"format-{manifest.FORMAT}").mkdir()
         for steps in (5, 10):  # With a restart, and a provisional end.
             make(f"format-{manifest.FORMAT}").train(steps=steps)

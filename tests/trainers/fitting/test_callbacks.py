@@ -123,25 +123,21 @@ def test_the_callbacks_of_keras_do_the_same_and_survive_restarts(tmp_path):
         assert [(row["epoch"], *row) for row in found] == [(row["epoch"], *row) for row in expected]
 
 
-def test_model_checkpoint_never_overwrites_a_better_file(tmp_path):
-    file, written = tmp_path / "best.weights.h5", []
-
-    def train(*more):
+def test_model_checkpoint_ends_with_the_best_file_of_an_unbroken_run(tmp_path):
+    def train(name, *more, save_every=13):
+        file, model = tmp_path / f"{name}.weights.h5", classifier(keras.optimizers.SGD(3.0))
         saver = callbacks.ModelCheckpoint(file, save_best_only=True, save_weights_only=True)
-        model = classifier()
-        model.save_weights = lambda *args, **kwargs: written.append(saver.best)
+        run = {"logdir": tmp_path / name, "save_every": save_every}
         our_fit(model, **DATA, epochs=5, callbacks=[saver, *more], **run)
+        model.load_weights(file)
+        return saver.best, model.get_weights()[0].tolist()
 
-    run = {"logdir": tmp_path / "run", "save_every": 20}
     with pytest.raises(Crash):
-        train(CrashAt("on_train_batch_end", 19))  # Nothing is saved yet.
-    written.clear()
-    run["save_every"] = 13
+        train("broken", CrashAt("on_train_batch_end", 19), save_every=20)  # Nothing is saved yet.
     with pytest.raises(Crash):
-        train(CrashAt("on_train_batch_end", 25))
-    train()
-    assert len(written) == 5
-    assert written == sorted(set(written), reverse=True)
+        train("broken", CrashAt("on_train_batch_end", 25))
+
+    assert train("broken") == train("whole")
 
 
 def test_a_csv_file_that_runs_share_has_each_epoch_once(tmp_path):

@@ -58,7 +58,14 @@ def infinite_for_a_batch():
     return regressor(loss), {"x": X, "y": np.where(np.arange(44) == 9, 9.0, Y), "batch_size": 8}
 
 
+def needs_newer_keras():
+    if keras.__version__.startswith("3.10."):
+        pytest.skip("This Keras cannot do the job itself.")
+
+
 def static_batch_size():
+    needs_newer_keras()
+
     def loss(target, guess):
         return tf.reshape(guess, [guess.shape[0] * 1]) ** 2 + tf.zeros(len(range(guess.shape[0])))
 
@@ -67,6 +74,8 @@ def static_batch_size():
 
 
 def optional_input():
+    needs_newer_keras()
+
     class Either(keras.Layer):
         def call(self, one, other=None):
             return one if other is None else one + other

@@ -144,7 +144,7 @@ class EventLog:
                 self._flushing = True
                 self._store_backlog()
             except OSError as error:
-                self.standing.must_look = True  # a successor may come before the next try
+                self.standing.has_failed = True  # a successor may come at any time now
                 if error.errno and not error.filename:
                     error.filename = str(self.folder)
                 raise

@@ -28,6 +28,7 @@ class Standing:
         abandoned: Set when nobody is left to close it.
         rival: The `since` of a writer whose restart it has seen, and has not yet outlived.
         must_look: Whether `is_lost` is to list the folder, however recently it did.
+        has_failed: Whether a write has failed. `is_lost` then lists the folder every time.
     """
 
     def __init__(self, folder: Folder, suffix: str, others: Iterable["Standing"]) -> None:
@@ -36,7 +37,7 @@ class Standing:
         self.streams: set[str] = set()
         self.seen: set[str | None] = {None}  # the streams that are no news
         self.logged_at = 0.0
-        self.has_state = self.abandoned = self.must_look = False
+        self.has_state = self.abandoned = self.must_look = self.has_failed = False
         self.owns_run: Callable[[], bool] | None = None
         self.rival: float | None = None
         self._place = folder.real_name, suffix
@@ -64,7 +65,7 @@ class Standing:
 
     def is_lost(self) -> bool:
         """Looks for the restarts of other writers, and returns whether one has taken the run."""
-        if self.must_look or abs(time.time() - self._looked_at) > _LOOK_SECS:
+        if self.must_look or self.has_failed or abs(time.time() - self._looked_at) > _LOOK_SECS:
             for name, size in self._folder.event_files().items():
                 if (stream := stream_of(name)) not in self.seen and stream not in self.streams:
                     next(Index(self._folder).scan(file := File(name, 0), 0, size), None)

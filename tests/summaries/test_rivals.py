@@ -74,9 +74,14 @@ def failed_trainer(logdir, at):
 
 
 @pytest.mark.usefixtures("apart")
-@pytest.mark.parametrize("at", [6, 12])
-def test_a_failed_trainer_writes_nothing_once_another_has_taken_its_run(logdir, at):
+@pytest.mark.parametrize(("at", "recovers"), [(6, False), (12, False), (12, True)])
+def test_a_failed_trainer_writes_nothing_once_another_has_taken_its_run(
+    logdir, at, recovers, monkeypatch
+):
+    monkeypatch.setattr(rivals, "_LOOK_SECS", 1000)  # However soon the other comes.
     failed = failed_trainer(logdir, at)
+    if recovers:  # Its own thread may do this at any time.
+        failed.writer.flush()
 
     # Its own thread may notice while the other still trains.
     with pytest.warns(UserWarning, match="taken over"):  # noqa: PT031

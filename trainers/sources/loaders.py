@@ -148,14 +148,14 @@ class PyDatasetReader(LoaderReader):
 
     def _with_threads(self, indices: Iterator, ahead: int) -> Iterator:
         before, read = carried.get_states(self._generators), self._dataset.__getitem__
-        first = list(map(read, itertools.islice(indices, 1)))
+        self._threads = ThreadPoolExecutor(self._dataset.workers)
+        first = list(self._threads.map(read, itertools.islice(indices, 1)))
         self.is_in_turn |= bool(carried.changed(self._generators, before))
         self.has_threads = not self.is_in_turn
         yield from first
         if self.is_in_turn:
             yield from map(read, indices)
         else:
-            self._threads = ThreadPoolExecutor(self._dataset.workers)
             yield from _map_ahead(self._threads, read, indices, ahead)
 
 

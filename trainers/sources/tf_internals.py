@@ -63,6 +63,8 @@ def stage_callable(stage: tf.data.Dataset) -> Callable:
 def _as_argument(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, structured_function.StructuredFunctionWrapper):
         return _as_callable(value)
+    if isinstance(value, tf.Tensor) and value.shape.rank == 0 and value.dtype.is_integer:
+        return int(value)  # TensorFlow 2.19 takes no tensor for the size of a prefetch.
     leaves = tf.nest.flatten(value) if isinstance(value, list | tuple | dict) else [value]
     has_datasets = leaves and all(isinstance(leaf, tf.data.Dataset) for leaf in leaves)
     return tf.nest.map_structure(change, value) if has_datasets else value

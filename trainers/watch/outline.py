@@ -51,12 +51,13 @@ def outline_of(code: CodeType) -> Outline:
 def _without_report_values(body: Sequence[ast.stmt], shared: Iterable[str]) -> list[ast.stmt]:
     """A copy without the assignments that only prepare a report, as `mean = total / count` may."""
     root = ast.Module(copy.deepcopy(list(body)), [])
+    reports = set(filter(_only_reports, ast.walk(root)))
     shown: dict[ast.AST, set[str]] = {}
     for _, block in _blocks([root]):  # Takes the reports out, and notes what those after each show.
         names: set[str] = set()
         for node in block[::-1]:
             shown[node] = names
-            if _only_reports(node):
+            if node in reports:
                 names = names | liveness.loaded(node)
                 block.remove(node)
     outer = {

@@ -178,6 +178,7 @@ class Audit:
     def _check_variables(self, state: Mapping[str, Any], written: list[tf.Variable]) -> None:
         self.written = written
         if both := [v for v in written if any(v is other for other in self._source.shared)]:
+            self._source.disturb()
             self._warn(
                 f"train_step and the data both draw from {_names(both)}. The data is read ahead "
                 "of the step, so a resume cannot repeat their turns. Give the data a generator or "

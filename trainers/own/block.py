@@ -107,6 +107,8 @@ class Block:
                 stack.enter_context(side.running(run, self._passes.seed))
             stack.enter_context(self._idle)
             self._wait_for_loop(has_been_here=bool(newest))
+            # Before the first loop there is nothing to save, so a signal ends the block at once.
+            self._idle.enter_context(run.signals.losing_workers(interrupt=True))
             with self._failing():
                 yield
                 self._leave_loop(by_break=True)
@@ -118,10 +120,8 @@ class Block:
                 run.writer.load_state_dict(position)
 
     def _wait_for_loop(self, *, has_been_here: bool) -> None:
-        """Outside the loops there is nothing to save, so a signal ends the block at once."""
         if has_been_here:  # What the script logs here, an earlier attempt has logged.
             self._idle.enter_context(self.run.muted())
-        self._idle.enter_context(self.run.signals.losing_workers(interrupt=True))
 
     def _environment(self) -> dict[str, Any]:
         return self._host | {k: x for side in self._sides for k, x in side.environment().items()}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-NAME, _OF_TORCH = "draws.json", "draws-torch.json"
+NAME = "draws.json"
 
 
 def _states() -> bytes:
@@ -44,11 +44,12 @@ def restore_draws(logdir: str | os.PathLike[str]) -> None:
     folder = RunFolder(logdir)
     if (content := folder.read(NAME)) is None:
         return
+    content, _, seed = content.partition(b"\n")
     try:
         (version, words, gaussian), numpy = json.loads(content)
         np.random.set_state(numpy)
         random.setstate((version, tuple(words), gaussian))
-        if seed := folder.read(_OF_TORCH):
+        if seed:
             importlib.import_module("torch").manual_seed(int(seed))
     except (LookupError, OverflowError, TypeError, ValueError):
         raise ValueError(f"{folder}/{NAME} is damaged, so the run's draws are lost.") from None
@@ -67,12 +68,12 @@ def numpy_is_seeded() -> bool:
 
 
 def keep(folder: Any) -> None:
-    """Writes the noted states into the `RunFolder` of a run that starts."""
-    folder.write(NAME, _at_import)
-    if torch := sys.modules.get("torch"):
-        folder.write(_OF_TORCH, str(torch.initial_seed()).encode())
+    """Writes the noted states into the `RunFolder` of a run that starts, and PyTorch's seed."""
+    torch = sys.modules.get("torch")
+    seeds = [torch.initial_seed()] if torch else []
+    folder.write(NAME, _at_import + "".join(f"\n{seed}" for seed in seeds).encode())
 
 
 def differ_from(folder: Any) -> bool:
     """Whether the run in a `RunFolder` has kept other states than this process has noted."""
-    return folder.read(NAME) not in (None, _at_import)
+    return (folder.read(NAME) or _at_import).partition(b"\n")[0] != _at_import

@@ -336,13 +336,17 @@ def test_every_stage_that_is_said_to_be_saved_exactly_is_in_that_test(tmp_path):
 
 
 def test_an_endless_dataset_is_not_read_again(mark_always, monkeypatch):
-    run = Run(lambda: shuffled().repeat())
+    def make():
+        # No mark is made while a shuffle has just run out, and threads decide when that is.
+        return rows().repeat().shuffle(22).batch(5)
+
+    run = Run(make)
     run.read(41)
     record = run.save()
     coming = run.read(3)
     monkeypatch.setattr(dataset_reader.DatasetReader, "_skip", None)
 
-    assert Run(lambda: shuffled().repeat(), record).read(3) == coming
+    assert Run(make, record).read(3) == coming
 
 
 def test_an_older_iterator_and_a_short_replay_do_when_saves_are_frequent(monkeypatch):

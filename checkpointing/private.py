@@ -1,16 +1,14 @@
-"""Every private name of TensorFlow and Keras that this package relies on."""
+"""Every private name of Keras that this package relies on."""
 
+import contextlib
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras.src.backend import common
 from keras.src.saving import saving_lib
-from tensorflow.core.protobuf import trackable_object_graph_pb2
 
-TrackableObjectGraph = trackable_object_graph_pb2.TrackableObjectGraph
-
-# The base of tf.Module, tf.train.Checkpoint and loaded SavedModels.
-AutoTrackable = tf.__internal__.tracking.AutoTrackable
+# The base of every backend's variables. Layers in a tf.data pipeline have TensorFlow's on any.
+Variable = common.KerasVariable
 
 # Attributes in which the libraries list an object's parts a second time, in an order of their own,
 # the running means that `Model.fit` resets each epoch, and the scratch tables of `adapt`.
@@ -27,6 +25,7 @@ BOOKKEEPING = frozenset(
         "_operations",
         "_operations_by_depth",
         "_seed_generators",
+        "_torch_params",
         "_trainable_variables",
         "_variables",
         "token_counts",
@@ -46,9 +45,26 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
     return optimizer._trainable_variables or inner._trainable_variables
 
 
-def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
-    """The strategy that an optimizer was made under."""
-    return optimizer._distribution_strategy
+def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager:
+    """That of the TensorFlow strategy that an optimizer was made under, if any."""
+    strategy = getattr(optimizer, "_distribution_strategy", None)
+    return strategy.scope() if strategy else contextlib.nullcontext()
+
+
+def own_attributes(owner: Any) -> dict[str, Any]:
+    """`vars(owner)`, with the layers that PyTorch's backend keeps in a table instead."""
+    attributes = dict(vars(owner))
+    return attributes | attributes.pop("_modules") if _is_torch(owner) else attributes
+
+
+def torch_tensors(layer: Any) -> dict[str, Any]:
+    """On PyTorch's backend, the layer's own buffers and parameters, by name."""
+    tensors = layer._buffers | layer._parameters if _is_torch(layer) else {}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _is_torch(owner: Any) -> bool:
+    return "_forward_hooks" in vars(owner)
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -90,8 +106,3 @@ def call_load_assets_with_paths(model: keras.Layer) -> None:
         failed_saveables=set(),
         error_msgs={},
     )
-
-
-def shared_numpy(tensor: tf.Tensor) -> Any:
-    """Like `tensor.numpy()`, but without the copy if the tensor is in host memory."""
-    return tensor._numpy()

@@ -143,9 +143,8 @@ class _Matching:
         self._defaults: dict[str, str] = {}
         if self._is_nameless and not self._tensors.keys() & self._wanted:
             self._defaults = {key: key.partition("/")[2] for key in self._wanted}
-        if not checkpoint.is_ours and live.variables:
+        if not checkpoint.is_ours and live.variables and (graph := checkpoint.object_graph()):
             # Stock keys follow TensorFlow's view of the objects, which differs from ours for Keras.
-            graph = checkpoint.object_graph()
             self._defaults |= adapter("object_graph").match(state, live, graph)
 
         # A named layer in a list is looked for at the position that its namesake was saved at.
@@ -310,7 +309,7 @@ class _Matching:
     def _misfit(self, key: str, old: str) -> str | None:
         spec = self._checkpoint.specs[old]
         if key in self._live.variables:
-            return adapter("tensorflow").misfit(spec, self._live.variables[key])
+            return self._live.misfit(key, spec)
         if key in self._live_arrays:
             now = dtypes.spec_of(self._arrays[self._live_arrays[key]])
         elif is_array(value := self._parameters[key].value):

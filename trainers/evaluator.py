@@ -13,15 +13,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainers.checks import machine
 from trainers.engine.blocks import Block
-from trainers.engine.engine import Engine
 from trainers.engine.evaluation import EvaluationLoop
 from trainers.engine.placement import Placement
 from trainers.engine.replicas import batch_size
-from trainers.engine.step import as_unary
+from trainers.engine.step import as_tensors, as_unary
 from trainers.engine.strategies import place
-from trainers.results import as_floats, as_tensors
-from trainers.running_metrics import RunningMetrics, directions
+from trainers.engine.tensorflow import TensorFlowEngine
+from trainers.keras_metrics import directions
+from trainers.results import as_floats
+from trainers.running_metrics import RunningMetrics
 from trainers.seeding import keeping_generators
 from trainers.sources.observers import Passes
 from trainers.sources.shards import JoinedPass, differ
@@ -93,6 +95,7 @@ class Evaluator:
         before: Callable[[], object] | None = None,
         strategy: tf.distribute.Strategy | None = None,
     ) -> None:
+        machine.require_tensorflow_backend("An Evaluator")
         if isinstance(metrics, keras.Metric):
             metrics = [metrics]
         self._step, self._unary = step, as_unary(step)
@@ -112,7 +115,7 @@ class Evaluator:
         placement = self._placement or now.placement
         self._revision = self._revision if now is _ALONE else now.revision
         if (now.mode, placement) not in self._loops:
-            engine = Engine(placement.summed(self._weighed), now.mode, placement)
+            engine = TensorFlowEngine(placement.summed(self._weighed), now.mode, placement)
             running = RunningMetrics(self._step, "test_step")
             self._loops[now.mode, placement] = EvaluationLoop(engine, placement), running
         loop, running = self._loops[now.mode, placement]
@@ -125,6 +128,7 @@ class Evaluator:
             is_shard = placement.has_peers and differ(placement, own.peek())
             source = JoinedPass(own, placement) if is_shard else own
             if loop.prepare(source, self._revision):
+                assert isinstance(loop.engine, TensorFlowEngine)
                 running.follow(loop.engine.function)
             running.reset()
             for metric in self._metrics.values():

@@ -36,10 +36,31 @@ def log_gradient_norm(optimizer: _Optimizer) -> _Optimizer:
 
 
 def _follow_keras(optimizer: Any) -> None:
+    import keras
+
+    if not hasattr(optimizer, GRADIENT_NORM):
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        (_follow_on_tensorflow if is_tensorflow else _follow_on_others)(optimizer)
+
+
+def _follow_on_others(optimizer: Any) -> None:
+    """Only an optimizer's own variables come out of JAX's stateless update."""
+    from keras import ops
+
+    norm, apply = optimizer.add_variable((), name=GRADIENT_NORM), optimizer.apply
+
+    def noting(grads: Any, trainable_variables: Any = None) -> Any:
+        grads = list(grads)
+        dense = [ops.convert_to_tensor(x, "float32", sparse=False) for x in grads if x is not None]
+        norm.assign(ops.sqrt(sum(ops.sum(ops.square(x)) for x in dense)))
+        return apply(grads, trainable_variables)
+
+    vars(optimizer).update({GRADIENT_NORM: norm, "apply": noting})
+
+
+def _follow_on_tensorflow(optimizer: Any) -> None:
     import tensorflow as tf
 
-    if hasattr(optimizer, GRADIENT_NORM):
-        return
     norm, apply = tf.Variable(0.0, trainable=False), optimizer.apply
 
     def noting(grads: Any, trainable_variables: Any = None) -> Any:

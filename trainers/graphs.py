@@ -20,9 +20,8 @@ def components(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
-def value_of(variable: Any) -> tf.Tensor:
-    """The value of a variable's first copy. It is not copied, and no peer is asked."""
-    copy = components(variable if isinstance(variable, tf.Variable) else variable.value)[0]
+def first_value(variable: tf.Variable) -> tf.Tensor:
+    copy = components(variable)[0]
     return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
 
@@ -63,11 +62,6 @@ class Ops:
 def stateful_draws(op_types: Iterable[str]) -> list[str]:
     """Those of the types whose ops count their own calls, from 0 in every process."""
     return sorted(filter(_STATEFUL_RANDOM.match, op_types))
-
-
-def is_generator_state(variable: Any) -> bool:
-    """Whether a variable is that of a `SeedGenerator` or of a `tf.random.Generator`."""
-    return bool(re.search("seed|StateVar", variable.name)) and "int" in str(variable.dtype)
 
 
 def is_write(op_type: str) -> bool:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from trainers import tf_internals
+from trainers import keras_private
+from trainers.watch.digests import as_numpy
 
 
 class KerasRate:
@@ -17,8 +17,12 @@ class KerasRate:
         self._traced: tuple[Any, Any] = None, None
 
     def __call__(self) -> float | None:
-        given = tf_internals.given_rate(self._optimizer)
+        given = keras_private.given_rate(self._optimizer)
         if self._is_tensorflow and type(given).__module__.startswith("keras.src.optimizers."):
+            import tensorflow as tf
+
+            from trainers import tf_internals
+
             # Keras's own schedules take dozens of ops, and depend only on their attributes.
             if self._traced[0] != (settings := (id(given), repr(vars(given)))):
                 function = tf.function(lambda: self._optimizer.learning_rate, autograph=False)
@@ -26,6 +30,6 @@ class KerasRate:
             return float(tf_internals.call_unchecked(self._traced[1], ()).numpy())
         try:
             rate = self._optimizer.learning_rate
-            return float(rate.numpy() if hasattr(rate, "numpy") else rate)
+            return float(as_numpy(rate))
         except Exception:  # A schedule of the user's need not have a value beyond the last step.
             return None

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainers.changes import hyperparameters
-from trainers.checks import machine
 from trainers.program import Program
 from trainers.run.progress import Phase
 from trainers.run.run import Run
@@ -111,7 +110,7 @@ class Loop:
             stack.enter_context(stepper.running())
             stack.enter_context(run.opened(stepper.state, target, reopen))
             was_restored = stack.enter_context(self.starter.started())
-            for problem in machine.problems():
+            for problem in stepper.engine.problems():
                 run.console.warn(problem)
             values = hyperparameters.read(stepper.inventory())
             stack.enter_context(run.checking_repeats(program.names, values))

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from checkpointing.internal import Inventory
-from trainers.checks.audit import EVALUATION, HOOK, is_advanced
+from trainers.checks.audit import is_advanced
+from trainers.checks.op_audit import EVALUATION, HOOK
 from trainers.engine import ordered_sums
 from trainers.evaluator import EvaluationContext, Evaluator
 from trainers.report import Hook, Report
@@ -16,7 +17,7 @@ from trainers.results import as_floats
 from trainers.run.outside import has_index
 from trainers.run.run import Run
 from trainers.sources.observers import Bystanders
-from trainers.stepper import Stepper
+from trainers.tf_stepper import TensorFlowStepper
 from trainers.watch.places import find
 from trainers.watch.steering import by_name
 
@@ -36,7 +37,7 @@ class Observers:
         evaluators: Mapping[str, Evaluate],
         hooks: Iterable[Hook],
         run: Run,
-        stepper: Stepper,
+        stepper: TensorFlowStepper,
     ) -> None:
         self._evaluators, self._hooks = evaluators, list(hooks)
         self._run, self._stepper = run, stepper

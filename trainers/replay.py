@@ -15,7 +15,8 @@ from trainers.run.record import Record
 from trainers.run.run import Run
 from trainers.run.schedule import Clock, Target
 from trainers.run.waypoints import Waypoints
-from trainers.stepper import Stepper, size_of
+from trainers.stepper import size_of
+from trainers.tf_stepper import TensorFlowStepper
 
 _KEEP_START_BYTES = 128 << 20
 
@@ -23,7 +24,7 @@ _KEEP_START_BYTES = 128 << 20
 class Start:
     """The state and the position that a run started from, for a replay that has no checkpoint."""
 
-    def __init__(self, run: Run, stepper: Stepper) -> None:
+    def __init__(self, run: Run, stepper: TensorFlowStepper) -> None:
         self._run, self._stepper = run, stepper
         self._position = run.source.state_dict()
         self._snapshot: Snapshot | None = None
@@ -70,7 +71,7 @@ class Replay:
         first_step: The first update that the latest replay has run, or would have.
     """
 
-    def __init__(self, run: Run, stepper: Stepper, program: Program, loop: Loop) -> None:
+    def __init__(self, run: Run, stepper: TensorFlowStepper, program: Program, loop: Loop) -> None:
         self._run, self._stepper, self._program, self._loop = run, stepper, program, loop
         self.first_step = 1
 

@@ -23,14 +23,15 @@ from trainers.sources.base import Source
 PYTHON_AND_NUMPY = (random, np.random)
 
 _TENSORFLOWS_DEFAULT_SEED = 87654321
+_without_tensorflow: list[int] = []  # The seed, if it was set on another backend of Keras.
 _sources = contextvars.ContextVar[tuple[Source, ...]]("sources being read", default=())
 
 
 def set_seed(seed: int) -> None:
     """Seeds Python, NumPy, TensorFlow, Keras and, if it is imported, PyTorch for its loaders.
 
-    Call it before making models and datasets. A program that has imported only PyTorch or JAX does
-    not get TensorFlow by this.
+    Call it before making models and datasets. A program that has imported only PyTorch or JAX, or
+    has Keras run on those, does not get TensorFlow by this.
     """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise ValueError(f"The seed is {seed!r}; give a whole number from 0 to {2**32 - 1}.")
@@ -38,15 +39,21 @@ def set_seed(seed: int) -> None:
     if frameworks.current() == "tensorflow" or "keras" in sys.modules:
         import keras  # The program may import it only after this call, and it must be seeded then.
 
-        keras.utils.set_random_seed(seed)
+        from trainers import keras_private
+
+        has_tensorflow = "tensorflow" in sys.modules
+        (keras.utils.set_random_seed if has_tensorflow else keras_private.set_own_seed)(seed)
+        _without_tensorflow[:] = [] if has_tensorflow else [seed]
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 
 
 def current_seed() -> int:
-    """TensorFlow's global seed, however it was set, or its fixed default."""
+    """TensorFlow's global seed, however it was set, else that of `set_seed`, or a fixed default."""
     tf = sys.modules.get("tensorflow")
-    return int(tf.compat.v1.random.get_seed(1)[0]) if tf else _TENSORFLOWS_DEFAULT_SEED
+    seeds = [int(tf.compat.v1.random.get_seed(1)[0])] if tf else []
+    given = (seed for seed in seeds + _without_tensorflow if seed != _TENSORFLOWS_DEFAULT_SEED)
+    return next(given, _TENSORFLOWS_DEFAULT_SEED)
 
 
 def is_seeded() -> bool:

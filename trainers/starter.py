@@ -6,13 +6,10 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import tensorflow as tf
-
 from checkpointing import Checkpoint
 from trainers.changes import identify
 from trainers.changes.hyperparameters import Hyperparameters
 from trainers.errors import ChangedError, TrainingError
-from trainers.graphs import value_of
 from trainers.program import Program
 from trainers.run import lineage, naming
 from trainers.run.identity import GRAPH, STEP, Identity, as_given
@@ -22,19 +19,20 @@ from trainers.run.run import Run
 from trainers.run.settings import describe_values, is_rate
 from trainers.run.stages import Change
 from trainers.stepper import Stepper
+from trainers.variables import Variable, value_of
 from trainers.watch import digests
 from trainers.watch.description import Entry
 
 
 class _Left(NamedTuple):
-    """TensorFlow's part of a `Leftover`.
+    """The loop's part of a `Leftover`.
 
     Attributes:
         half_trained: The variables that a failed call has trained, each with its digest.
     """
 
     hyperparameters: Hyperparameters
-    half_trained: list[tuple[weakref.ref[tf.Variable], str]]
+    half_trained: list[tuple[weakref.ref[Variable], str]]
 
 
 class Starter:
@@ -93,7 +91,7 @@ class Starter:
     def _leave(self, *, finished: bool, failed: bool) -> None:
         run, stepper = self._run, self._stepper
         assert run.checkpoints.folder
-        written = stepper.audit.written if failed and not stepper.placement.is_remote else []
+        written = stepper.written if failed and not stepper.placement.is_remote else []
         self._own = lineage.Leftover(
             objects=list(map(weakref.ref, stepper.objects())),
             folder=run.checkpoints.folder,
@@ -245,7 +243,7 @@ class Starter:
         if (
             is_as_given
             and not stepper.placement.strategy
-            and (graph := stepper.tracer.digest(inventory))
+            and (graph := stepper.engine.digest(inventory))
         ):
             entries[STEP + GRAPH] = Entry("the step", graph)
         return Identity(entries, identify.start_of(inventory))
@@ -300,5 +298,5 @@ class Starter:
         run.stages.log(run.progress, change, "; ".join(other), follows=self._ends_stage)
 
 
-def _digest(variable: tf.Variable) -> str:
+def _digest(variable: Variable) -> str:
     return digests.of_array(value_of(variable))

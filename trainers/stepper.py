@@ -1,4 +1,4 @@
-"""The user's step and its state under TensorFlow: all that the Trainer and `fit` have in common."""
+"""The user's step and its state: all that the Trainer and `fit` have in common."""
 
 import collections
 import contextlib
@@ -9,44 +9,43 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from checkpointing import Checkpoint
 from checkpointing.internal import Inventory, Snapshot
 from trainers.changes import hyperparameters, identify, loading
 from trainers.changes.hyperparameters import Hyperparameters
 from trainers.changes.tracing import Tracer
-from trainers.checks import finite, machine
-from trainers.checks.audit import Audit
-from trainers.engine import ordered_sums
-from trainers.engine.blocks import Block
-from trainers.engine.engine import Engine
+from trainers.checks import finite
+from trainers.engine.engine import Block, Engine
 from trainers.engine.placement import Placement
-from trainers.engine.step import as_unary
-from trainers.graphs import value_of
-from trainers.randomness import Randomness
+from trainers.frameworks import is_a
 from trainers.run.identity import measure
 from trainers.run.outside import is_log
 from trainers.run.record import OWN, STEP, Record
 from trainers.run.run import Options, Run
 from trainers.run.settings import as_json
 from trainers.run.stages import Change, History
-from trainers.seeding import current_seed, derive_seed, keeping_generators
+from trainers.seeding import current_seed, keeping_generators
 from trainers.sources import Listener, Source
 from trainers.sources.batches import fingerprint
+from trainers.variables import Variable, count_of, value_of
 from trainers.watch.places import Place, find
 
 _TRIAL_BYTES = 1 << 30
 
 
 def new_run(
-    options: Options, mode: str, placement: Placement, open_source: Callable[[Listener], Source]
+    options: Options,
+    mode: str,
+    placement: Placement,
+    open_source: Callable[[Listener], Source],
+    environment: Callable[[int], dict[str, Any]],
 ) -> Run:
-    """A run whose steps TensorFlow will do, under the seed that is set now."""
+    """A run under the seed that is set now. `environment` takes the number of replicas."""
     return Run(
         options,
         settings={"config": as_json(options.config), "mode": mode, "seed": current_seed()},
-        environment=lambda: machine.environment(placement.replicas),
+        environment=lambda: environment(placement.replicas),
         peers=placement,
         open_source=open_source,
     )
@@ -61,8 +60,6 @@ class Stepper:
         exempt: The keys of variables that may be NaN or infinite.
 
     Attributes:
-        rng: A generator for the step, which is saved with the run.
-        step_tensor: Holds N during update N.
         is_untouched: The state is as the script made it: nothing was restored, and no step ran.
         steps_begun: Counts the calls of `blocks`.
     """
@@ -74,35 +71,30 @@ class Stepper:
         own_state: Callable[[], dict[str, Any]],
         run: Run,
         placement: Placement,
+        engine: Engine,
+        tracer: Tracer,
         exempt: Collection[str] = (),
     ) -> None:
         self._user_state, self._own_state, self._run = state, own_state, run
-        self.placement, self._exempt = placement, exempt
-        seed, console = run.settings["seed"], run.console
-        with placement.scope():
-            self.rng = tf.random.Generator.from_seed(derive_seed(seed, "rng"), alg="philox")
-            self.step_tensor = tf.Variable(0, dtype=tf.int64, trainable=False, name="step")
-        counters = [self.step_tensor, run.writer.step_tensor]
-        self.randomness = Randomness(seed, placement.strategy)
-        self.own_variables = [*counters, self.randomness.variable]
-        placed = placement.for_training(as_unary(step))
-        self.engine = Engine(placed, run.mode, placement, self.randomness, counters)
-        self.audit = Audit(
-            self.own_variables, run.source, console.warn, bool(run.checkpoints.folder)
-        )
-        self.tracer = Tracer(step, self.engine, run.source, self.audit, run.writer, console)
+        self.placement, self.engine, self.tracer, self._exempt = placement, engine, tracer, exempt
+        self._written: list[Variable] = []
         self.hyperparameters = Hyperparameters()
         self.is_untouched, self.steps_begun = True, 0
         self._holders: list[dict[str, Any]] = []
         self._step = step
-        self._telltale: tuple[str, tf.Variable] | None = None
+        self._telltale: tuple[str, Variable] | None = None
         run.outside.is_scratch = identify.is_scratch
 
     @property
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds, but for the record."""
-        own = {"rng": self.rng, "writer": self._run.writer, "eval_writer": self._run.eval_writer}
+        own = {"writer": self._run.writer, "eval_writer": self._run.eval_writer}
         return {**self._user_state, OWN: own | self._own_state()}
+
+    @property
+    def written(self) -> list[Variable]:
+        """The variables that the step may change."""
+        return self._written
 
     def inventory(self) -> Inventory:
         return Inventory(self.state)
@@ -120,11 +112,7 @@ class Stepper:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Surrounds all training."""
-        with (
-            keeping_generators(self._user_state, self._run.source),
-            self.placement.running(),
-            ordered_sums.while_running(),
-        ):
+        with keeping_generators(self._user_state, self._run.source), self.placement.running():
             yield
 
     def catch_up(self) -> None:
@@ -152,7 +140,6 @@ class Stepper:
         """Shows the number of finished steps to the user's code."""
         run = self._run
         run.writer.global_step = run.eval_writer.global_step = run.progress.step
-        self.step_tensor.assign(run.progress.step, read_value=False)
 
     @contextlib.contextmanager
     def calling(
@@ -178,14 +165,15 @@ class Stepper:
         before = self._attributes() if quick else []
         if not quick:
             self.note_weights()
-        with self.randomness.seeded(purpose, number, host=not self._run.source.runs_python):
+        assert self.engine.randomness
+        with self.engine.randomness.seeded(purpose, number, host=not self._run.source.runs_python):
             yield
         if not quick or any(map(operator.is_not, before, self._attributes())):
             self.note_weights()
             inventory = inventory or self.inventory()
             self.tracer.notice_observer(who, self.state, inventory)
-            kinds = keras.Layer | keras.Optimizer | tf.Module
-            self._holders = [vars(x) for x in inventory.parts.values() if isinstance(x, kinds)]
+            kinds = "keras.Layer", "keras.Optimizer", "tensorflow.Module"
+            self._holders = [vars(x) for x in inventory.parts.values() if is_a(x, *kinds)]
 
     def _attributes(self) -> list[Any]:
         held = [value for holder in self._holders for value in holder.values()]
@@ -261,6 +249,13 @@ class Stepper:
         """Traces and audits the step."""
         with self._run.outside.ignoring():
             self.tracer.prepare(self.state)
+        self._written = self._guess_written()
+
+    def _guess_written(self) -> list[Variable]:
+        """All but settings, and constants such as a mask of infinities."""
+        inventory = self.inventory()
+        fixed = hyperparameters.settings(inventory)
+        return [x for k, x in inventory.variables.items() if k not in fixed and finite.is_finite(x)]
 
     # The script's changes between calls.
 
@@ -287,7 +282,7 @@ class Stepper:
 
     def first_non_finite(self, inventory: Inventory | None = None) -> str | None:
         inventory = inventory or self.inventory()
-        return finite.first_non_finite(inventory, self.audit.written, self._exempt)
+        return finite.first_non_finite(inventory, self.written, self._exempt)
 
     def check(self, inventory: Inventory) -> None:
         """Refuses to save a state that has gone bad."""
@@ -299,7 +294,7 @@ class Stepper:
 
     def record(self, inventory: Inventory) -> dict[str, Any]:
         """Its own fields of the `Record`. Every peer must call this."""
-        written = self.audit.written
+        written = self.written
         self.note_weights()
         return {
             "hyperparameters": self.hyperparameters.record(
@@ -330,7 +325,9 @@ class Stepper:
         """The hyperparameters of a checkpoint that has just been restored."""
         if record.hyperparameters is not None:
             return record.hyperparameters
-        now, before = (tf.nest.flatten(s["config"]) for s in (self._run.settings, record.settings))
+        now, before = (
+            keras.tree.flatten(s["config"]) for s in (self._run.settings, record.settings)
+        )
         new_numbers = {value for value in now if isinstance(value, float) and value not in before}
         return self.hyperparameters.guess_history(self.inventory(), new_numbers)
 
@@ -348,4 +345,8 @@ def size_of(inventory: Inventory) -> int:
     """In bytes."""
     variables = inventory.variables.values()
     arrays = sum(getattr(part, "nbytes", 0) for part in inventory.parts.values())
-    return arrays + sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)
+    return arrays + sum(count_of(v) * _item_size(v) for v in variables)
+
+
+def _item_size(variable: Variable) -> int:
+    return getattr(variable.dtype, "size", None) or value_of(variable).dtype.itemsize

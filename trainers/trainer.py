@@ -13,11 +13,12 @@ from checkpointing import Keep
 from checkpointing.internal import Inventory
 from summaries import SummaryWriter
 from trainers.changes import hyperparameters, identify
-from trainers.checks import explain
+from trainers.checks import explain, machine
 from trainers.checks.finite import first_bad_result
 from trainers.engine.placement import Placement
 from trainers.engine.strategies import place
 from trainers.errors import NonFiniteError
+from trainers.keras_metrics import directions
 from trainers.loop import Loop
 from trainers.observers import Evaluate, Observers, by_prefix, require_callable
 from trainers.replay import Replay, Start
@@ -29,12 +30,13 @@ from trainers.run.record import OWN, Record
 from trainers.run.run import Options, Run
 from trainers.run.schedule import Cadence, Due, Target, check_count
 from trainers.run.settings import as_json
-from trainers.running_metrics import RunningMetrics, directions
+from trainers.running_metrics import RunningMetrics
 from trainers.seeding import current_seed, keeping_generators
 from trainers.sources import open_source
 from trainers.sources.reach import Reach
 from trainers.sources.tf_internals import undistributed
-from trainers.stepper import Stepper, new_run
+from trainers.stepper import new_run
+from trainers.tf_stepper import TensorFlowStepper
 from trainers.watch.description import Description
 
 
@@ -105,6 +107,7 @@ class Trainer:
         allow_non_finite: Collection[str] = (),
         quiet: bool = False,
     ) -> None:
+        machine.require_tensorflow_backend("A Trainer")
         require_callable("train_step", train_step)
         if not isinstance(state, Mapping):
             raise TypeError(f'state is a {type(state).__name__}; give a dict: {{"model": model}}.')
@@ -129,6 +132,7 @@ class Trainer:
             mode,
             placement,
             lambda listener: open_source(data, current_seed(), listener, placement),
+            machine.environment,
         )
         self._program = program = TrainerProgram(script, run, placement, self._exempt)
         self._stepper = stepper = program.stepper
@@ -256,7 +260,9 @@ class TrainerProgram:
         others = [train_step, *script.evaluators.values(), *script.hooks]
         if run.source.places and Reach(*others).uses_global_generators:
             run.source.take_turns()
-        self.stepper = stepper = Stepper(train_step, state, self._own_state, run, placement, exempt)
+        self.stepper = stepper = TensorFlowStepper(
+            train_step, state, self._own_state, run, placement, exempt
+        )
         self.observers = observers = Observers(script.evaluators, script.hooks, run, stepper)
         self._metrics = RunningMetrics(
             train_step, "train_step", lambda: stepper.inventory().parts.values()

@@ -2,7 +2,8 @@
 
 An adapter is a module of this folder, and an `encoding.Library`. If objects of its framework can
 be listed in a state, it also has `kind_of(cls)`, and a `GeneratorState` for those of
-`Kind.GENERATOR`. Keras has a module of its own beside TensorFlow's.
+`Kind.GENERATOR`. Keras has a module for its objects, and one for its variables on the backends
+that have none of their own.
 """
 
 import enum
@@ -44,7 +45,17 @@ def in_use() -> list[Any]:
 @functools.lru_cache(maxsize=4096)
 def adapter_of(cls: type) -> Any:
     """The adapter of the framework that defines this class or one of its bases, or None."""
-    roots = {base.__module__.partition(".")[0] for base in cls.__mro__}
-    if "keras" in roots:
-        roots.add("tensorflow")
-    return next((adapter(name) for name in ("tensorflow", "torch") if name in roots), None)
+    names = ("keras", "tensorflow", "torch")
+    return next((adapter(name) for name in names if name in _packages(cls)), None)
+
+
+def variables(variable: Any) -> Any:
+    """The adapter that reads and sets a variable."""
+    return adapter(
+        "tensorflow" if "tensorflow" in _packages(variable.__class__) else "keras_variables"
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _packages(cls: type) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in cls.__mro__}

@@ -12,8 +12,9 @@ from typing import Any
 
 from checkpointing.errors import CheckpointError
 from checkpointing.format import keys
+from checkpointing.format.dtypes import Spec
 from checkpointing.state import kinds, names, python
-from checkpointing.state.frameworks import Kind, adapter, adapter_of
+from checkpointing.state.frameworks import Kind, adapter, adapter_of, variables
 
 State = Mapping[str, Any]
 Parts = Iterable[tuple[str, Any]]
@@ -21,6 +22,7 @@ LabelsAt = Callable[[str], Mapping[str, Sequence[str]]]
 
 GRADIENTS = "gradients"  # the role of the objects that hold PyTorch's gradients
 
+_COUNTS = {"int32", "uint32", "int64"}  # each Keras backend has its own for seeds and iterations
 _HOW_TO_SAVE = (
     "It could not be put back. Make it a field of a dataclass or SimpleNamespace and list that, "
     "or use a tf.Variable, or an object with state_dict and load_state_dict."
@@ -36,7 +38,7 @@ class Inventory:
             key that it has in that checkpoint, even if it has another position now.
 
     Attributes:
-        variables: Every tf.Variable.
+        variables: Every tf.Variable, and on other backends every keras.Variable.
         objects: Everything else that is saved, each with `state_dict` and `load_state_dict`.
         writers: The keys of those objects that also have `sync`.
         random: The keys of those variables and objects that are random state.
@@ -66,7 +68,8 @@ class Inventory:
         self.roles: dict[str, str] = {}
         self.labels: dict[str, dict[str, list[str]]] = {}
         self.nested: set[int] = set()  # the ids of the parts that lie inside held data
-        self._labels_at = labels_at if sys.modules.get("tensorflow") else None
+        has_labels = sys.modules.get("keras") or sys.modules.get("tensorflow")
+        self._labels_at = labels_at if has_labels else None
         self._keys: dict[int, str] = {}
         self._keras_objects: list[str] = []
         self._optimizers: list[str] = []
@@ -86,12 +89,21 @@ class Inventory:
 
     def key_of(self, variable: Any) -> str | None:
         """The key of a Keras or TensorFlow variable, if the state holds it."""
-        return self._keys.get(id(adapter("tensorflow").unwrap(variable)))
+        return self._keys.get(id(variables(variable).unwrap(variable)))
+
+    def misfit(self, key: str, spec: Spec) -> str | None:
+        """Why a stored tensor cannot be the value of the variable at `key`, if it cannot."""
+        variable = self.variables[key]
+        dtype, owner = variables(variable).dtype_of(variable), key.rpartition("/")[0]
+        if self.roles.get(owner) in ("random", "optimizer") and {dtype, spec.dtype} <= _COUNTS:
+            spec = spec._replace(dtype=dtype)
+        return variables(variable).misfit(spec, variable)
 
     def add_gradients(self, usage: Any) -> None:
         """Adds the gradients of PyTorch's modules and tensors, which a `gradients.Usage` sifts."""
         seen: set[int] = set()
-        for key in [key for key, role in self.roles.items() if role == "weights"]:
+        models = [key for key, role in self.roles.items() if role == "weights"]
+        for key in [*models, *self.variables]:
             every = adapter("torch").parameters(self.parts[key])
             if own := {name: each for name, each in every.items() if id(each) not in seen}:
                 seen.update(map(id, own.values()))
@@ -135,7 +147,7 @@ class Inventory:
         return True
 
     def _add_variable(self, key: str, variable: Any) -> None:
-        inner = adapter("tensorflow").unwrap(variable)
+        inner = variables(variable).unwrap(variable)
         if self._is_new(key, variable, id(inner)):
             self.variables[key] = inner
 

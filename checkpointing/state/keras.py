@@ -8,8 +8,24 @@ import keras
 from checkpointing import private
 from checkpointing.format import keys
 from checkpointing.state import lookups
+from checkpointing.state.frameworks import Kind
+
+NAME = "keras"
 
 KeyOf = Callable[[Any], str | None]
+
+_KINDS = {
+    Kind.VARIABLE: private.Variable,
+    Kind.SEED: keras.random.SeedGenerator,
+    Kind.OPTIMIZER: keras.Optimizer,
+    Kind.LAYER: keras.Layer,
+    Kind.METRIC: keras.Metric,
+    Kind.MODULE: keras.optimizers.schedules.LearningRateSchedule,
+}
+
+
+def kind_of(cls: type) -> Kind | None:
+    return next((kind for kind, base in _KINDS.items() if issubclass(cls, base)), None)
 
 
 def attributes(owner: Any) -> dict[str, Any]:
@@ -18,7 +34,7 @@ def attributes(owner: Any) -> dict[str, Any]:
     skipped = private.BOOKKEEPING if is_keras else ()
     return {
         name: value
-        for name, value in vars(owner).items()
+        for name, value in private.own_attributes(owner).items()
         if name not in skipped and not name.startswith(private.TRACKING_PREFIX)
     }
 
@@ -26,7 +42,22 @@ def attributes(owner: Any) -> dict[str, Any]:
 def further_parts(layer: Any) -> dict[str, Any]:
     """The parts of a layer that none of its attributes holds."""
     is_graph = isinstance(layer, keras.Sequential | keras.Function)
-    return ({"layers": layer.layers} if is_graph else {}) | lookups.tables(layer)
+    parts = ({"layers": layer.layers} if is_graph else {}) | lookups.tables(layer)
+    return parts | ({".tensors": TorchTensors(layer)} if private.torch_tensors(layer) else {})
+
+
+class TorchTensors:
+    """The buffers and parameters that a layer has registered with PyTorch, and not with Keras."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: x.detach() for name, x in private.torch_tensors(self._layer).items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
 
 
 def optimizer_parts(
@@ -83,7 +114,7 @@ def how_to_build(parts: Mapping[str, Any], homeless: Iterable[str]) -> str | Non
 def build_optimizer(optimizer: keras.Optimizer, variables: list[Any]) -> None:
     """Builds an optimizer under the strategy that it was made under."""
     if not optimizer.built:  # a wrapper builds the optimizer inside it
-        with private.strategy_of(optimizer).scope():
+        with private.scope_of(optimizer):
             optimizer.build(variables)
 
 

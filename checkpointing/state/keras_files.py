@@ -18,7 +18,6 @@ from typing import Any
 import h5py
 import keras
 import numpy as np
-import tensorflow as tf
 
 from checkpointing import private
 from checkpointing.errors import DamagedError, mismatch
@@ -64,7 +63,7 @@ def load(
         for layer in layers.values():
             undo.callback(vars(layer).update, dict(vars(layer)))
             undo.callback(vars(layer).clear)  # which runs first
-            if isinstance(idf := vars(layer).get("idf_weights"), tf.Variable):
+            if hasattr(idf := vars(layer).get("idf_weights"), "assign"):
                 undo.callback(idf.assign, idf.numpy())
         try:
             _read_weights(folder, live, model, skip, scope)
@@ -78,7 +77,9 @@ def load(
             raise mismatch(where, problems, _REMEDY) from error
         if problems := unread() or _swapped(wanted, names):
             raise mismatch(where, problems, _REMEDY)
-        values = {k: np.asarray(scope.get_current_value(weight)) for k, weight in needed.items()}
+        values = {
+            k: keras.ops.convert_to_numpy(scope.get_current_value(w)) for k, w in needed.items()
+        }
         restore.put(live, {k: k for k in needed}, {}, values)
         undo.pop_all()
     idf_keys = [f"{k}/idf_weights" for k in wanted if keys.under(k, [key])]

@@ -36,7 +36,10 @@ def kind_of(cls: type) -> Kind:
 
 @functools.lru_cache(maxsize=4096)
 def _defines_state_dict(cls: type) -> bool:
-    return all(hasattr(cls, name) for name in _PROTOCOL)
+    # On PyTorch's backend a Keras layer inherits one, whose keys hold generated names.
+    module = getattr(getattr(cls, "state_dict", None), "__module__", None)
+    is_inherited = kind_of(cls) is Kind.LAYER and module == "torch.nn.modules.module"
+    return not is_inherited and all(hasattr(cls, name) for name in _PROTOCOL)
 
 
 def has_state_dict(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 import weakref
 import zlib
 from collections import defaultdict
@@ -9,13 +10,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from checkpointing import private
 from checkpointing.format.encoding import LONG
+from checkpointing.state.frameworks import Kind
+from checkpointing.state.kinds import kind_of
 from checkpointing.state.names import Label
 
-_NAMED = (keras.Operation, keras.Metric, keras.Variable, tf.Module, tf.Variable)
 # The layers and ops whose result does not depend on the order of their inputs.
 _COMMUTATIVE = ("Add", "Average", "Maximum", "Minimum", "Multiply")
 
@@ -35,16 +36,21 @@ def of_items(items: Sequence[Any], owner: Any = None) -> list[Label]:
 
 def shape_of(item: Any) -> Hashable:
     """Equal for two items if nothing but a name could tell their states apart."""
-    is_variable = isinstance(item, keras.Variable | tf.Variable)
+    is_variable = kind_of(item.__class__) is Kind.VARIABLE
     variables = [item] if is_variable else getattr(item, "variables", ())
     return type(item), *(str(variable.shape) for variable in variables)
 
 
 def given_name(item: Any) -> str:
     """Empty unless the user has named the item."""
-    name = getattr(item, "name", None) if isinstance(item, _NAMED) else None
-    is_variable = isinstance(item, tf.Variable)  # whose class may be a strategy's
+    name = getattr(item, "name", None) if _is_named(item) else None
+    is_variable = kind_of(item.__class__) is Kind.VARIABLE  # whose class may be a strategy's
     return _unless_generated(name, "Variable" if is_variable else type(item).__name__)
+
+
+def _is_named(item: Any) -> bool:
+    of_tensorflow = (tf.Module, tf.Variable) if (tf := sys.modules.get("tensorflow")) else ()
+    return isinstance(item, (keras.Operation, keras.Metric, keras.Variable, *of_tensorflow))
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -61,7 +67,7 @@ def _inside(item: Any) -> str:
         return _digest(sorted(map(given_name, private.sublayers(item))))
     if not isinstance(item, list | tuple) or len(item) > LONG:
         return ""
-    return _digest(given_name(x) or _inside(x) for x in item if isinstance(x, _NAMED))
+    return _digest(given_name(x) or _inside(x) for x in item if _is_named(x))
 
 
 def _ancestries(model: keras.Function, ordered: bool) -> dict[int, str]:

@@ -11,7 +11,7 @@ import numpy as np
 from checkpointing.errors import CheckpointError
 from checkpointing.format import bundle, keys
 from checkpointing.format.manifest import Manifest
-from checkpointing.state.frameworks import adapter
+from checkpointing.state.frameworks import adapter, variables
 from checkpointing.state.identity import Origins, places
 from checkpointing.state.inventory import GRADIENTS, Inventory, State
 from checkpointing.state.python import Entry
@@ -66,13 +66,12 @@ class LiveState:
         documents = {key: capture(inventory, key, arrays, anchors) for key in inventory.objects}
         self._refuse_late(anchors)
         self._warn_of_stale_pytrees(inventory)
-        variables = inventory.variables
-        copies = {key: adapter("tensorflow").fetch(variable) for key, variable in variables.items()}
+        copies = {key: variables(x).fetch(x) for key, x in inventory.variables.items()}
         graph = self._object_graph(inventory)
 
         def hand_over() -> dict[str, np.ndarray]:
-            for key, variable in variables.items():  # comparing replicas need not delay training
-                arrays.update(adapter("tensorflow").stored(key, variable, copies.pop(key)))
+            for key, x in inventory.variables.items():  # comparing replicas need not delay training
+                arrays.update(variables(x).stored(key, x, copies.pop(key)))
             arrays[bundle.OBJECT_GRAPH] = np.array(graph, object)
             return arrays
 
@@ -100,7 +99,7 @@ class LiveState:
         return manifest
 
     def _object_graph(self, inventory: Inventory) -> bytes:
-        if not inventory.variables:
+        if not any(variables(x).NAME == "tensorflow" for x in inventory.variables.values()):
             return _ROOT_ONLY
         layout = (list(inventory.variables), inventory.aliases)
         if layout != self._graph[0]:

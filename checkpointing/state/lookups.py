@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 _exported: "weakref.WeakKeyDictionary[Any, dict[str, np.ndarray]]" = weakref.WeakKeyDictionary()
 
@@ -39,6 +38,8 @@ class Vocabulary:
         elif first:
             raise _another("vocabulary")
         elif "ends" in state:
+            import tensorflow as tf  # The layer has imported it, on any backend.
+
             tokens = np.split(state["tokens"], state["ends"][:-1])
             self._layer.set_vocabulary(tf.constant([token.tobytes() for token in tokens]))
         else:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from checkpointing import private
+from checkpointing import private, tf_private
 from checkpointing.format import bundle
 from checkpointing.state.inventory import Inventory, State
 from checkpointing.state.keras import attributes
@@ -14,7 +14,7 @@ from checkpointing.state.keras import attributes
 
 def serialize(state: State, inventory: Inventory) -> bytes:
     """Lays out `state` as `tf.train.Checkpoint(**state)` sees it, pointing at our keys."""
-    graph = private.TrackableObjectGraph()
+    graph = tf_private.TrackableObjectGraph()
     nodes: list[Any] = [state]
     numbers = {id(state): 0}
     for item in nodes:  # grows while it is read
@@ -33,7 +33,7 @@ def serialize(state: State, inventory: Inventory) -> bytes:
 
 def match(state: State, inventory: Inventory, serialized: bytes) -> dict[str, str]:
     """For each variable's key, the tensor that a stock checkpoint's graph has in its place."""
-    nodes = private.TrackableObjectGraph.FromString(serialized).nodes
+    nodes = tf_private.TrackableObjectGraph.FromString(serialized).nodes
     if not nodes:
         return {}
     pairs: list[tuple[Any, int]] = [(state, 0)]
@@ -73,7 +73,7 @@ def _keras_2_children(item: Any) -> dict[str, Any]:
 
 
 def _children(item: Any) -> Mapping[Any, Any]:
-    if isinstance(item, private.AutoTrackable):
+    if isinstance(item, tf_private.AutoTrackable):
         return tf.train.TrackableView.children(item)
     if isinstance(item, Mapping):
         children = dict(item)
@@ -81,5 +81,5 @@ def _children(item: Any) -> Mapping[Any, Any]:
         children = dict(enumerate(item))
     else:
         return {}
-    tracked = (tf.Variable, keras.Variable, private.AutoTrackable, Mapping, list, tuple)
+    tracked = (tf.Variable, keras.Variable, tf_private.AutoTrackable, Mapping, list, tuple)
     return {name: child for name, child in children.items() if isinstance(child, tracked)}

@@ -13,6 +13,7 @@ from checkpointing.format import keys
 from checkpointing.format.dtypes import Spec
 from checkpointing.format.filling import Filled
 from checkpointing.format.manifest import Manifest
+from checkpointing.state import frameworks
 from checkpointing.state.frameworks import adapter
 from checkpointing.state.identity import places
 from checkpointing.state.inventory import GRADIENTS, Inventory
@@ -136,7 +137,7 @@ class Restoration:
                 problems.append((key, "missing from the checkpoint"))
             elif takers.setdefault(saved, key) != key:
                 problems.append((key, f"was shared with {takers[saved]}, and no longer is"))
-            elif problem := adapter("tensorflow").misfit(self._specs[saved], live.variables[key]):
+            elif problem := live.misfit(key, self._specs[saved]):
                 problems.append((key, problem))
         problems += [
             (key, "missing from the checkpoint")
@@ -187,7 +188,7 @@ def put(
         copies = [tensors[saved]]
         while (name := f"{saved}{keys.REPLICA}{len(copies)}") in tensors:
             copies.append(tensors[name])
-        adapter("tensorflow").assign(live.variables[key], copies)
+        frameworks.variables(variable := live.variables[key]).assign(variable, copies)
     if variables:
         adapter("keras").refresh(live.parts, variables)
 

@@ -11,7 +11,7 @@ from checkpointing.format.decoding import Decoder
 from checkpointing.format.encoding import Encoder, Taking
 from checkpointing.format.filling import Filled
 from checkpointing.state import frameworks
-from checkpointing.state.frameworks import adapter
+from checkpointing.state.frameworks import adapter, variables
 from checkpointing.state.identity import Origins, has_places, places
 from checkpointing.state.inventory import GRADIENTS, Inventory, State
 from checkpointing.state.kinds import is_array
@@ -61,7 +61,7 @@ class Snapshot:
         held_now = places(inventory, self.documents, queued=True)
         self._shared = self._origins.shared(inventory, held_now)
         self._values = {
-            key: adapter("tensorflow").read(variable)
+            key: variables(variable).read(variable)
             for key, variable in inventory.variables.items()
             if key in wanted
         }
@@ -80,13 +80,14 @@ class Snapshot:
                 load(inventory, key, self.documents[key], self._arrays, filled)
                 filled.write(for_good=True)
         for key, saved in self._values.items():
-            adapter("tensorflow").assign(inventory.variables[key], saved)
+            variables(variable := inventory.variables[key]).assign(variable, saved)
 
     def tensors(self) -> dict[str, np.ndarray]:
         """What a checkpoint would store, by key. Do not change these arrays."""
         tensors = dict(self._arrays)
         for key, values in self._values.items():
-            tensors |= adapter("tensorflow").stored(key, self.inventory.variables[key], values)
+            variable = self.inventory.variables[key]
+            tensors |= variables(variable).stored(key, variable, values)
         return tensors
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from checkpointing import private
+from checkpointing import tf_private
 from checkpointing.format import dtypes, keys
 from checkpointing.format.encoding import Tags
 from checkpointing.state.frameworks import Kind
@@ -16,17 +15,14 @@ NAME = "tensorflow"
 
 # The first that matches counts.
 _KINDS = {
-    Kind.VARIABLE: (tf.Variable, keras.Variable),
-    Kind.SEED: (tf.random.Generator, keras.random.SeedGenerator),
+    Kind.VARIABLE: (tf.Variable,),
+    Kind.SEED: (tf.random.Generator,),
     Kind.UNSAVABLE: (
         tf.data.Iterator,
         tf.lookup.experimental.MutableHashTable,
         tf.lookup.experimental.DenseHashTable,
     ),
-    Kind.OPTIMIZER: (keras.Optimizer,),
-    Kind.LAYER: (keras.Layer,),
-    Kind.METRIC: (keras.Metric,),
-    Kind.MODULE: (private.AutoTrackable, keras.optimizers.schedules.LearningRateSchedule),
+    Kind.MODULE: (tf_private.AutoTrackable,),
 }
 _BORROWED_BYTES = 1 << 20  # from this size on, it pays not to copy an array
 
@@ -37,7 +33,7 @@ def kind_of(cls: type) -> Kind | None:
 
 def unwrap(variable: Any) -> tf.Variable:
     """The tf.Variable behind a Keras variable, or the tf.Variable itself."""
-    return variable.value if isinstance(variable, keras.Variable) else variable
+    return variable if isinstance(variable, tf.Variable) else variable.value
 
 
 def components(variable: Any) -> tuple[tf.Variable, ...]:
@@ -69,7 +65,7 @@ def to_host(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     dtype = dtypes.to_numpy(value.dtype.name)
-    array = np.asarray(private.shared_numpy(value), object if dtype.hasobject else None)
+    array = np.asarray(tf_private.shared_numpy(value), object if dtype.hasobject else None)
     return array.view(dtype) if dtype.names else array
 
 
@@ -92,6 +88,10 @@ def stored(key: str, variable: tf.Variable, values: Sequence[Any]) -> dict[str, 
     if others and (_is_summed(variable) or any(x.tobytes() != first.tobytes() for x in others)):
         return {key: first} | {f"{key}{keys.REPLICA}{n}": x for n, x in enumerate(others, start=1)}
     return {key: first}
+
+
+def dtype_of(variable: tf.Variable) -> str:
+    return variable.dtype.name
 
 
 def misfit(spec: dtypes.Spec, variable: tf.Variable) -> str | None:
@@ -137,6 +137,8 @@ def _to_tensor(value: Any, dtype: tf.DType) -> Any:
     """`value` in the form in which an op takes it at the least cost."""
     if not isinstance(value, np.ndarray):
         return value
+    if value.dtype.kind in "iu" and dtype.is_integer:  # another backend's seeds and counts
+        value = value.astype(dtype.as_numpy_dtype, copy=False)
     if value.dtype.isbuiltin != 1 or value.dtype.kind not in "fiu":
         return tf.constant(value, dtype)
     if value.nbytes >= _BORROWED_BYTES and value.flags.carray and value.ctypes.data % 64 == 0:

@@ -9,6 +9,7 @@ import torch
 from checkpointing.errors import CheckpointError
 from checkpointing.format import dtypes
 from checkpointing.format.encoding import Tags
+from checkpointing.state import kinds
 from checkpointing.state.frameworks import Kind
 
 NAME = "torch"
@@ -28,8 +29,13 @@ def role_of(value: Any) -> str | None:
 
 
 def parameters(part: Any) -> dict[str, Any]:
-    """A module's parameters by name, or a tensor itself if it is trained. Empty for the rest."""
-    if isinstance(part, torch.nn.Module):
+    """A module's parameters by name, or a tensor itself if it is trained. Empty for the rest.
+
+    Those of a Keras layer go by the keys of its variables, since it generates their names.
+    """
+    if (kind := kinds.kind_of(part.__class__)) is Kind.VARIABLE:
+        part = part.value
+    if isinstance(part, torch.nn.Module) and kind is not Kind.LAYER:
         return dict(part.named_parameters(remove_duplicate=False))
     return {"": part} if is_tensor(part) and part.requires_grad and part.is_leaf else {}
 

@@ -11,22 +11,18 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from checkpointing.internal import Inventory
 from trainers.checks.finite import owner_of
-from trainers.results import as_array
+from trainers.frameworks import is_a
 from trainers.run.settings import is_rate
 from trainers.run.stages import Change, History, Values
+from trainers.variables import Variable, dtype_of, is_floating, shape_of, value_of
 from trainers.watch.code import is_users, names_in
+from trainers.watch.digests import as_numpy
 
 PLAIN = (bool, int, float, str, type(None), np.number, np.bool_)
-_HOLDERS = (
-    keras.Layer,
-    keras.Optimizer,
-    tf.Module,
-    keras.optimizers.schedules.LearningRateSchedule,
-)
+_HOLDERS = (keras.Layer, keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
 _BOOKKEEPING = {"built", "compiled", "name", "stop_evaluating", "stop_predicting", "stop_training"}
 
 
@@ -36,10 +32,11 @@ def attributes(inventory: Inventory, kinds: tuple = PLAIN) -> Values:
     for key, part in inventory.parts.items():
         if isinstance(part, keras.Layer | keras.Variable):
             values[f"{key}/trainable"] = part.trainable
-        if isinstance(part, _HOLDERS):
+        if isinstance(part, _HOLDERS) or is_a(part, "tensorflow.Module"):
             own = _named_by_user(part.__class__)
+            others = _BOOKKEEPING | {"training"} if is_a(part, "torch.nn.Module") else _BOOKKEEPING
             for name, value in vars(part).items():
-                is_setting = name in own if name[0] == "_" else name not in _BOOKKEEPING
+                is_setting = name in own if name[0] == "_" else name not in others
                 if is_setting and isinstance(value, kinds):
                     values[f"{key}/{name}"] = value
     return values
@@ -58,25 +55,25 @@ def _named_by_user(cls: type) -> frozenset[str]:
     return frozenset(name for m in methods for name in names_in(inspect.unwrap(m).__code__))
 
 
-def _knobs(inventory: Inventory) -> dict[str, tf.Variable]:
+def knobs(inventory: Inventory) -> dict[str, Variable]:
     """Learning rates, and the scalar variables that belong to no layer, optimizer or metric."""
-    knobs: dict[str, tf.Variable] = {}
+    found: dict[str, Variable] = {}
     for key, variable in inventory.variables.items():
-        if variable.synchronization == tf.VariableSynchronization.ON_READ:
+        if getattr(variable.synchronization, "name", "") == "ON_READ":
             continue  # Each replica has a total of its own.
-        if variable.shape.rank == 0 and (variable.dtype.is_floating or variable.dtype.is_integer):
+        if not shape_of(variable) and (is_floating(variable) or "int" in dtype_of(variable)):
             owner = owner_of(inventory, key)
             if isinstance(owner, keras.Optimizer):
-                knobs |= {key: variable} if key.endswith("/learning_rate") else {}
+                found |= {key: variable} if key.endswith("/learning_rate") else {}
             elif not isinstance(owner, keras.Layer | keras.Metric):
-                knobs[key] = variable
-    return knobs
+                found[key] = variable
+    return found
 
 
 def read(inventory: Inventory) -> Values:
-    knobs = {key: as_array(variable.read_value()) for key, variable in _knobs(inventory).items()}
+    values = {key: as_numpy(value_of(variable)) for key, variable in knobs(inventory).items()}
     # A variable that a failed trace has made is empty.
-    return attributes(inventory) | {key: x.item() for key, x in knobs.items() if x.size}
+    return attributes(inventory) | {key: x.item() for key, x in values.items() if x.size}
 
 
 def assign(inventory: Inventory, values: Values) -> None:
@@ -91,9 +88,8 @@ def assign(inventory: Inventory, values: Values) -> None:
 
 def settings(inventory: Inventory) -> Values:
     """The variables that the step cannot be training: rates, and others that are not trainable."""
-    knobs = _knobs(inventory)
-    keys = [key for key in knobs if is_rate(key) or not inventory.parts[key].trainable]
-    return {key: as_array(knobs[key].read_value()).item() for key in keys}
+    keys = [key for key in knobs(inventory) if is_rate(key) or not inventory.parts[key].trainable]
+    return {key: as_numpy(value_of(inventory.variables[key])).item() for key in keys}
 
 
 class Hyperparameters:

@@ -1,33 +1,37 @@
-"""Describes what a TensorFlow program computes, so that the Run can tell when that has changed."""
+"""Describes what a Keras or TensorFlow program computes, so that the Run can tell a change."""
 
 import collections
 import functools
 import inspect
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from checkpointing.internal import Inventory
-from trainers import tf_internals
+from trainers import keras_private
 from trainers.changes import hyperparameters
-from trainers.checks.finite import owner_of
-from trainers.graph_digest import graph_digest
-from trainers.graphs import components, is_generator_state, value_of
+from trainers.checks.finite import OWNERS, owner_of
+from trainers.frameworks import TENSORS, is_a, is_symbolic
 from trainers.run.identity import STEP, Start, measure
 from trainers.run.settings import is_rate
 from trainers.seeding import current_seed, is_seeded
-from trainers.sources import description as of_data
 from trainers.sources.reach import Reach
+from trainers.variables import (
+    Variable,
+    count_of,
+    is_floating,
+    is_generator_state,
+    shape_of,
+    value_of,
+)
 from trainers.watch import digests
 from trainers.watch.description import Description, Entry, Parts, describe, is_authored
 from trainers.watch.places import Place, find
 from trainers.watch.steering import by_name, steers
 from trainers.watch.values import is_helper
-
-_DESCRIBED = (keras.Layer, keras.Optimizer, keras.Metric, tf.Module)
 
 
 def describe_program(
@@ -64,34 +68,27 @@ def is_described(key: str, part: Any, inventory: Inventory) -> bool:
     if isinstance(part, keras.Metric):
         return owner_of(inventory, key) is None
     is_saved_whole = key in inventory.objects and is_helper(part.__class__)
-    return isinstance(part, _DESCRIBED) or is_saved_whole
+    return is_a(part, *OWNERS) or is_saved_whole
 
 
 def describe_special(known: Collection[int], value: Any) -> str | Parts | None:
-    if isinstance(value, keras.Variable | tf.Variable):  # One that the state lacks.
+    if is_a(value, "keras.Variable", "tensorflow.Variable"):  # One that the state lacks.
         return "a generator" if is_generator_state(value) else digests.of_array(value_of(value))
-    if isinstance(value, tf.Tensor) and (
-        tf.is_symbolic_tensor(value) or not value.dtype.is_numpy_compatible
-    ):
+    if is_symbolic(value):
         return "a tensor"
-    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
-        return Parts("a tensor", {"values": tf.nest.flatten(value, expand_composites=True)})
-    if isinstance(value, tf.data.Dataset):
-        return of_data.describe_dataset(value)
-    if isinstance(value, tf.lookup.StaticHashTable):
-        return digests.of_items(
-            sorted(zip(*(x.numpy().tolist() for x in value.export()), strict=True))
-        )
-    if isinstance(value, keras.DTypePolicy | tf.DType):
+    if sys.modules.get("tensorflow"):
+        from trainers.sources.description import describe_tensorflows
+
+        if described := describe_tensorflows(value):
+            return described
+    if isinstance(value, keras.DTypePolicy):
         return value.name
     if isinstance(value, keras.Initializer):  # Only its class, as the weights tell the rest.
         return type(value).__name__
-    if isinstance(value, keras.KerasTensor | keras.random.SeedGenerator | tf.random.Generator):
+    if isinstance(value, keras.KerasTensor | keras.random.SeedGenerator):
         return type(value).__name__
-    if isinstance(value, tf.distribute.Strategy):
-        return "a strategy"
     if isinstance(value, keras.Loss | keras.Metric):  # Many keep their arguments only in a dict.
-        return Parts(None, {f".{k}": x for k, x in tf_internals.wrapped_arguments(value).items()})
+        return Parts(None, {f".{k}": x for k, x in keras_private.wrapped_arguments(value).items()})
     if isinstance(value, keras.Layer):
         return Parts(None, _more_of_layer(value, is_saved=id(value) in known))
     return None
@@ -99,24 +96,22 @@ def describe_special(known: Collection[int], value: Any) -> str | Parts | None:
 
 def _more_of_layer(layer: keras.Layer, *, is_saved: bool) -> dict[str, Any]:
     """What the arguments of its class do not show. The weights of a saved one may change."""
-    parts = {"precision": layer.dtype_policy} | ({} if is_saved else tf_internals.insides_of(layer))
+    parts = {"precision": layer.dtype_policy} | (
+        {} if is_saved else keras_private.insides_of(layer)
+    )
     if table := vars(layer).get("lookup_table"):
         parts["vocabulary"] = table
+    if isinstance(layer, keras.layers.TorchModuleWrapper):
+        modules = dict(layer.module.named_modules(prefix="module"))
+        parts |= {name: x for name, x in modules.items() if not isinstance(x, keras.Layer)}
     if isinstance(layer, keras.Model):
-        parts |= tf_internals.compiled_with(layer)
-        if wiring := tf_internals.wiring(layer):
+        parts |= keras_private.compiled_with(layer)
+        if wiring := keras_private.wiring(layer):
             parts["the wiring"] = Entry("", digests.digest(wiring))
     return parts
 
 
-# The graph and the weights.
-
-
-def digest_of(function: Any, inventory: Inventory, own: Iterable[tf.Variable]) -> str | None:
-    """That of a step's concrete function. `own` are the variables that Stepkeeper sets."""
-    keyed = [*inventory.variables.items(), *(("own", variable) for variable in own)]
-    keys = {id(copy.handle): key for key, variable in keyed for copy in components(variable)}
-    return graph_digest(function, lambda x: keys.get(id(x)) or of_data.name_of_capture(x))
+# The weights.
 
 
 def start_of(inventory: Inventory) -> Start:
@@ -124,24 +119,22 @@ def start_of(inventory: Inventory) -> Start:
     weights = {
         key: measure(value_of(variable))
         for key, variable in inventory.variables.items()
-        if variable.dtype.is_floating and not is_rate(key)
+        if is_floating(variable) and not is_rate(key)
         if not isinstance(owner_of(inventory, key), keras.Optimizer | keras.Metric)
     }
     layers = (part for part in inventory.parts.values() if isinstance(part, keras.Layer))
-    seeds = [seed for layer in layers for seed in tf_internals.drawn_seeds(layer)]
+    seeds = [seed for layer in layers for seed in keras_private.drawn_seeds(layer)]
     return Start(weights, seeds or [current_seed()] * is_seeded())
 
 
-def telltale(inventory: Inventory) -> tuple[str, tf.Variable] | None:
+def telltale(inventory: Inventory) -> tuple[str, Variable] | None:
     """A small weight that training changes. Biases come last, as they start alike in all runs."""
     weights = [
         (key, variable)
         for key, variable in inventory.variables.items()
-        if inventory.parts[key].trainable and variable.dtype.is_floating
+        if inventory.parts[key].trainable and is_floating(variable)
     ]
-    return min(
-        weights, key=lambda x: (x[1].shape.rank < 2, x[1].shape.num_elements()), default=None
-    )
+    return min(weights, key=lambda x: (len(shape_of(x[1])) < 2, count_of(x[1])), default=None)
 
 
 # The values that code can reach.
@@ -159,17 +152,17 @@ def step_places(step: Any, inventory: Inventory) -> list[Place]:
 
 def is_outside(place: Place) -> bool:
     """Whether it is no part of a layer or an optimizer that checkpoints hold anyway."""
-    if not (place.owners and isinstance(place.owners[-1], _DESCRIBED)):
+    if not (place.owners and is_a(place.owners[-1], *OWNERS)):
         return True
     value = place.get()
-    kinds = np.ndarray | tf.Tensor | collections.deque | list | dict | None
-    is_data = isinstance(value, kinds) or is_helper(value.__class__)
+    kinds = np.ndarray | collections.deque | list | dict | None
+    is_data = isinstance(value, kinds) or is_a(value, *TENSORS) or is_helper(value.__class__)
     return is_data and any(is_authored(x.__module__) for x in type(place.owners[-1]).__mro__)
 
 
 def is_scratch(value: Any) -> bool:
     """Whether each attempt makes it for itself."""
-    return callable(value) or tf.is_symbolic_tensor(value)
+    return callable(value) or is_symbolic(value)
 
 
 def steering(

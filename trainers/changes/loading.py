@@ -5,13 +5,14 @@ from typing import Any
 
 from checkpointing import Checkpoint, MismatchError
 from checkpointing.internal import Inventory, Snapshot
-from trainers import tf_internals
+from trainers import keras_private
 from trainers.changes import optimizers
 from trainers.run.checkpoints import Checkpoints
 from trainers.run.record import OWN
 
 _HOOKS = f"{OWN}/hooks/"
 _METRICS = f"{OWN}/metrics"
+_RNG = f"{OWN}/rng"
 
 
 def optimizer_classes(inventory: Inventory) -> dict[str, str]:
@@ -65,13 +66,15 @@ class Loader:
         misfits = self._parts(self._checkpoints.mismatches(self._checkpoint, skip))
         if _METRICS in misfits:
             skip.append(_METRICS)  # They only report, and start again with each epoch.
+        if _RNG in misfits:
+            skip.append(_RNG)  # Only TensorFlow's backend has one.
         if self._hooks_may_differ:
             skip += [part for part in misfits if part and part.startswith(_HOOKS)]
 
         # An optimizer may have been built for other variables, as when a layer has thawed since.
         # Without its slots, it is built as the checkpoint has it, and then takes on the rest.
         stale = [key for key in live if key in misfits and live[key].built and None not in misfits]
-        wanted = {key: tf_internals.optimized_variables(live[key]) for key in stale}
+        wanted = {key: keras_private.optimized_variables(live[key]) for key in stale}
         for key in stale:
             optimizers.unbuild(live[key])
         not_restored = stale
@@ -103,7 +106,7 @@ class Loader:
 
     def _parts(self, keys: Iterable[str]) -> set[str | None]:
         """The optimizers, hooks and metrics that these keys belong to. None is the model."""
-        known = [_METRICS, *self._optimizers, *self._classes]
+        known = [_METRICS, _RNG, *self._optimizers, *self._classes]
         return {
             "/".join(key.split("/")[:4])
             if key.startswith(_HOOKS)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from checkpointing.internal import Inventory
-from trainers import tf_internals
+from trainers import keras_private
 
 
 def outermost(inventory: Inventory) -> dict[str, keras.Optimizer]:
@@ -22,26 +22,26 @@ def unbuild(optimizer: keras.Optimizer) -> None:
     """Drops an optimizer's slots. Its rate and its count of iterations stay."""
     for part in Inventory({"optimizer": optimizer}).parts.values():
         if isinstance(part, keras.Optimizer):
-            tf_internals.unbuild(part)
+            keras_private.unbuild(part)
 
 
 def extend(optimizer: keras.Optimizer, more: Iterable[keras.Variable]) -> None:
     """Gives a built optimizer fresh slots for `more` variables, and keeps those that it has."""
-    known = tf_internals.optimized_variables(optimizer)
+    known = keras_private.optimized_variables(optimizer)
     ids = set(map(id, known))
     if not (new := [variable for variable in more if id(variable) not in ids]):
         return
     state = {"optimizer": optimizer, "variables": known + new}
     before = Inventory(state).variables
     unbuild(optimizer)
-    with tf_internals.optimizer_scope(optimizer), keras.name_scope(optimizer.name):
+    with keras_private.optimizer_scope(optimizer), keras.name_scope(optimizer.name):
         optimizer.build(known + new)
     after = Inventory(state)
     for part in after.parts.values():
-        averages = tf_internals.moving_averages(part) if isinstance(part, keras.Optimizer) else ()
+        averages = keras_private.moving_averages(part) if isinstance(part, keras.Optimizer) else ()
         for average, variable in zip(averages, known + new, strict=False):
             if average is not None:
-                average.assign(variable)
+                average.assign(keras.ops.copy(variable))
     for key, old in before.items():
         if after.variables[key] is not old:
             after.variables[key].assign(old)
@@ -53,7 +53,7 @@ def adopt(state: Mapping[str, Any], thawed: Iterable[keras.Variable]) -> None:
     paths = {
         optimizer: [
             (inventory.key_of(variable) or "").split("/")
-            for variable in tf_internals.optimized_variables(optimizer)
+            for variable in keras_private.optimized_variables(optimizer)
         ]
         for optimizer in outermost(inventory).values()
         if optimizer.built

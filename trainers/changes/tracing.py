@@ -1,35 +1,32 @@
 """Keeps a step's trace true to the Python values that it was traced with."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from checkpointing.internal import Inventory, Snapshot
 from summaries import SummaryWriter
-from trainers import tf_internals
 from trainers.changes import optimizers
 from trainers.changes.hyperparameters import PLAIN, Values, attributes
-from trainers.changes.identify import digest_of, step_places
+from trainers.changes.identify import step_places
 from trainers.checks.audit import Audit
 from trainers.engine.engine import Engine
 from trainers.errors import TrainingError
-from trainers.graphs import Ops
-from trainers.op_seeds import STEP
-from trainers.results import as_array
+from trainers.frameworks import TENSORS, classes, is_a, is_symbolic
 from trainers.run.console import Console
 from trainers.seeding import borrowing, current_seed, derive_seed, remember, seed_generators
 from trainers.sources import Source
+from trainers.watch.digests import as_numpy
 from trainers.watch.generators import drawing, global_generators, own_generators
-from trainers.watch.places import Place, find
+from trainers.watch.places import Place
 from trainers.watch.values import differences, fingerprint
 
-_ARRAYS = (np.ndarray, tf.Tensor)
-_BY_IDENTITY = (keras.Layer, keras.Optimizer, keras.Variable, tf.Module, tf.Variable)
+_ARRAYS = ("numpy.ndarray", *TENSORS)
+_MODULES = ("keras.Layer", "tensorflow.Module")
+_BY_IDENTITY = (*_MODULES, "keras.Optimizer", "keras.Variable", "tensorflow.Variable")
 _MANY_TRACES = 10
 
 
@@ -62,7 +59,7 @@ class Tracer:
         self._holders: list[Any] = []  # The state's layers and modules.
         self._draws: list[list[str]] = []  # The generators that each trace has drawn from.
         self._scratch: set[str] = set()  # What tracing itself changes.
-        self._relays = self._has_forgotten = self.is_ready = False
+        self.is_ready = False
         self._retraced_for_hooks = 0
         self.revision = 0
         self.is_compiled = engine.is_compiled
@@ -82,36 +79,16 @@ class Tracer:
         self._seen, self.is_ready = _fingerprints(self._read(Inventory(state))), True
 
     def running(self) -> contextlib.AbstractContextManager:
-        """Where steps run: an eager one's `tf.summary` calls go to the writer."""
-        relays = not (self._engine.is_compiled or tf_internals.has_summary_writer())
-        return self._writer.as_default() if relays else contextlib.nullcontext()
+        """Where steps run."""
+        return contextlib.nullcontext()
 
     def run_unlogged(self, number: int) -> None:
         """Runs the step on some batch. An eager one makes its variables only in that way."""
         with self._writer.muted():
             self._engine.run_once(self._source, self._source.example(), number)
 
-    def run_watched(
-        self, state: Mapping[str, Any], batch: Any, number: int, see: Callable
-    ) -> dict[str, float]:
-        """Runs one update, without XLA, and shows each of its ops to `see`."""
-        watching = functools.partial(tf_internals.intercepting_ops, see)
-        self.prepare(state)
-        self.invalidate()
-        try:
-            self._engine.reset(watching, "graph" if self.is_compiled else "eager")
-            self._engine.watch_next_step(
-                contextlib.nullcontext() if self.is_compiled else watching()
-            )
-            return self._engine.run_once(self._source, batch, number)
-        finally:
-            self.invalidate()
-
     def invalidate(self) -> None:
         """Has the step, and the evaluation, traced again before they next run."""
-        if called := [name for name in self._audit.called if STEP not in name]:
-            places = find(self._step, *self._audit.observers)
-            tf_internals.forget_traces(called, [*(x.get() for x in places), *self._holders])
         self._engine.reset(self._tracing)
         self.is_ready, self._draws = False, []
         self.revision += 1
@@ -147,25 +124,17 @@ class Tracer:
         """The numbers and texts outside the state that the step reads."""
         return [place.get() for place in self._plain_places]
 
-    def digest(self, inventory: Inventory) -> str | None:
-        """That of the latest trace, unless it runs Python, whose code no graph shows."""
-        function, own = self._engine.function, self._audit.own
-        return (
-            None if self._engine.calls_python else function and digest_of(function, inventory, own)
-        )
-
     def _trace(self, state: Mapping[str, Any]) -> None:
         """Setting up, as in building a layer, draws or changes a value in the first trace alone.
 
         So where a trace does that, a second one tells whether the step means to do it every time.
         """
-        changed, ops = self._trace_once(state)
-        wants_writer = ops.drops_summaries and not self._relays and self._start_relay()
+        changed = self._trace_once(state)
         # TensorFlow itself repeats a trace that has made variables.
         has_drawn = len(self._draws) == 1 and self._draws[-1] and not self._fixed_draws
-        if wants_writer or changed or has_drawn:
+        if self._needs_other_trace() or changed or has_drawn:
             self.invalidate()
-            changed &= self._trace_once(state)[0]
+            changed &= self._trace_once(state)
         if self._draws and self._draws[-1] and not self._fixed_draws:
             self._fix_draws(self._draws[-1])
             self.invalidate()
@@ -173,29 +142,30 @@ class Tracer:
         if changed:
             self._refuse_if_traces_differ(state, min(changed))
 
-    def _trace_once(self, state: Mapping[str, Any]) -> tuple[set[str], Ops]:
+    def _trace_once(self, state: Mapping[str, Any]) -> set[str]:
         """Returns the keys of the numbers and arrays in the state that tracing has changed."""
         before = self._read_saved(state)
-        graph, ops = self._engine.trace(self._source)
-        if self._audit.has_old_draws(ops) and not self._has_forgotten:
-            self._has_forgotten = True  # Traced again, they can be seeded.
-            self._audit.called |= ops.called
-            self.invalidate()
-            graph, ops = self._engine.trace(self._source)
-        self._audit.read_graph(state, graph, ops)
+        self._trace_step(state)
         changed = set(differences(before, self._read_saved(state)))
         self._scratch |= changed
-        return {key for key in changed if not isinstance(before[key], bool | str | None)}, ops
+        return {key for key in changed if not isinstance(before[key], bool | str | None)}
+
+    def _trace_step(self, state: Mapping[str, Any]) -> None:
+        self._engine.trace(self._source)
+
+    def _needs_other_trace(self) -> bool:
+        """Whether the first trace has shown that it must be made in another way."""
+        return False
 
     def _refuse_if_traces_differ(self, state: Mapping[str, Any], key: str) -> None:
-        before = self.digest(Inventory(state))
+        before = self._engine.digest(Inventory(state))
         self.invalidate()
         self._trace_once(state)
-        if self.digest(Inventory(state)) != before:
+        if self._engine.digest(Inventory(state)) != before:
             raise TrainingError(
                 f"train_step changes {key} in Python, which runs only while the step is traced, "
                 "so the value does not change with each step, and a restart would get another.",
-                'Keep it in a tf.Variable, or use mode="eager" (run_eagerly=True under fit).',
+                'Keep it in a variable, or use mode="eager" (run_eagerly=True under fit).',
             )
 
     def _fix_draws(self, labels: list[str]) -> None:
@@ -213,8 +183,6 @@ class Tracer:
         in_doubt = self._places if self._source.runs_python else None
         shared, own = global_generators(used_in=in_doubt), own_generators(self._places)
         with contextlib.ExitStack() as stack:
-            if self._relays:
-                stack.enter_context(self._writer.as_default())
             if self._fixed_draws:
                 stack.enter_context(borrowing([*shared.values(), *own.values()]))
                 seed_generators(derive_seed(current_seed(), "trace"), shared.values())
@@ -223,54 +191,44 @@ class Tracer:
             yield
         self._draws.append(drawn_from)
 
-    def _start_relay(self) -> bool:
-        self._relays = self._engine.can_reach_host
-        if not self._relays:
-            self._console.warn(
-                "train_step calls tf.summary, which logs nothing under XLA or parameter servers. "
-                "Return the values from the step instead.",
-                UserWarning,
-            )
-        return self._relays
-
-    @contextlib.contextmanager
-    def _first_call(self, state: Mapping[str, Any]) -> Iterator[None]:
-        ops = contextlib.nullcontext() if self.is_compiled else self._audit.eager_step(state)
-        with ops, self._audit.python_in_step(state, self._places):
-            yield
+    def _first_call(self, state: Mapping[str, Any]) -> contextlib.AbstractContextManager:
+        return self._audit.python_in_step(state, self._places)
 
     def _update(self, inventory: Inventory) -> list[str]:
         before, values = self._seen, self._read(inventory)
         # What was None and is now an array is scratch space, such as weights kept for a plot.
-        arrays = (key for key, value in values.items() if isinstance(value, _ARRAYS))
+        arrays = (key for key, value in values.items() if is_a(value, *_ARRAYS))
         self._scratch |= {key for key in arrays if before and before.get(key) is None}
         self._seen = _fingerprints(values)
         return [key for key in differences(before, self._seen) if key not in self._scratch]
 
     def _read(self, inventory: Inventory) -> Values:
-        self._holders = [
-            x for x in inventory.parts.values() if isinstance(x, keras.Layer | tf.Module)
-        ]
+        self._holders = [x for x in inventory.parts.values() if is_a(x, *_MODULES)]
         named = {place.label: place.get() for place in self._places}
-        return attributes(inventory, PLAIN + _ARRAYS) | {
+        return attributes(inventory, _kinds()) | {
             label: value
             for label, value in named.items()
-            if isinstance(value, PLAIN + _BY_IDENTITY) or _is_small_array(value)
+            if isinstance(value, PLAIN) or is_a(value, *_BY_IDENTITY) or _is_small_array(value)
         }
 
     def _read_saved(self, state: Mapping[str, Any]) -> Values:
         """The Python values of the state: attributes, and what objects would save."""
         snapshot = Snapshot(state)
         inventory = snapshot.inventory
-        values = _fingerprints(attributes(inventory, PLAIN + _ARRAYS))
+        values = _fingerprints(attributes(inventory, _kinds()))
         others = inventory.writers | inventory.random
         return values | {k: v for k, v in snapshot.documents.items() if k not in others}
+
+
+def _kinds() -> tuple[type, ...]:
+    """Those of the attributes that a trace fixes."""
+    return PLAIN + classes(*_ARRAYS)
 
 
 def _is_keyed(place: Place, inventory: Inventory) -> bool:
     """Whether it is a layer's plain attribute, which is followed under its key in the state."""
     is_held = place.owners and isinstance(place.owners[-1], keras.Layer | keras.Optimizer)
-    is_plain = is_held and isinstance(place.get(), PLAIN + _ARRAYS)
+    is_plain = is_held and isinstance(place.get(), _kinds())
     return bool(is_plain) and any(part is place.owners[-1] for part in inventory.parts.values())
 
 
@@ -282,7 +240,7 @@ def _is_small_array(value: Any) -> bool:
 def _fingerprints(values: Values) -> Values:
     """A trace holds a tensor's numbers, so another tensor with the same ones is no change."""
     return {
-        key: fingerprint(as_array(value) if isinstance(value, tf.Tensor) else value)
+        key: fingerprint(as_numpy(value) if is_a(value, *TENSORS) else value)
         for key, value in values.items()
-        if not tf.is_symbolic_tensor(value)
+        if not is_symbolic(value)
     }

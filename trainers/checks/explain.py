@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from checkpointing.internal import Snapshot
 from trainers import tf_internals
-from trainers.results import as_array
+from trainers.watch.digests import as_numpy
 
 _LEVELS = ("finite", "an infinity", "NaN")
 _ROWS_SHOWN = 10
@@ -150,14 +150,14 @@ def _flat(value: Any) -> list:
 
 def _level(values: Sequence) -> int:
     """The index in `_LEVELS` of the worst that these hold."""
-    arrays = [array for array in map(as_array, values) if array.dtype.kind in "fcV"]
+    arrays = [array for array in map(as_numpy, values) if array.dtype.kind in "fcV"]
     if any(np.isnan(array).any() for array in arrays):
         return 2
     return int(any(np.isinf(array).any() for array in arrays))
 
 
 def _describe(value: Any) -> str:
-    array = as_array(value)
+    array = as_numpy(value)
     array = np.abs(array) if array.dtype.kind == "c" else array.astype(np.float64)
     if array.size <= 1:
         return f"{array.sum():.4g}"

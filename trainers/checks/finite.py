@@ -1,15 +1,18 @@
 """Keeps NaN and infinity out of checkpoints: a finite loss can still leave them in the state."""
 
 import math
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from checkpointing.internal import Inventory
-from trainers.graphs import value_of
-from trainers.results import as_array
+from trainers.frameworks import is_a
+from trainers.variables import Variable, count_of, dtype_of, is_floating, shape_of, value_of
+from trainers.watch.digests import as_numpy
+
+OWNERS = ("keras.Layer", "keras.Optimizer", "keras.Metric", "tensorflow.Module")
 
 _SMALL = 1 << 16
 
@@ -24,7 +27,7 @@ def first_bad_result(
 
 
 def first_non_finite(
-    inventory: Inventory, written: Iterable[tf.Variable], exempt: Collection[str]
+    inventory: Inventory, written: Iterable[Variable], exempt: Collection[str]
 ) -> str | None:
     """The key of the first variable that training goes on from, and that holds NaN or infinity.
 
@@ -35,34 +38,34 @@ def first_non_finite(
     parts, changed = inventory.parts, {inventory.key_of(variable) for variable in written}
     # Freezing a Keras layer need not show in the tf.Variables behind it.
     weights = [key for key in inventory.variables if parts[key].trainable]
-    shapes = [inventory.variables[key].shape for key in weights]
-    like_weights = {tuple(shape) for shape in shapes if shape.rank}
+    like_weights = {shape_of(inventory.variables[key]) for key in weights} - {(), (None,)}
     carried = [
         key
         for key, variable in inventory.variables.items()
         if key in changed and not parts[key].trainable
         if not isinstance(owner := owner_of(inventory, key), keras.Metric)
-        if isinstance(owner, keras.Layer | keras.Optimizer)
-        or (variable.shape.rank and tuple(variable.shape) in like_weights)
+        if isinstance(owner, keras.Layer | keras.Optimizer) or shape_of(variable) in like_weights
     ]
     keys = (key for key in weights + carried if key not in exempt)
-    return next((key for key in keys if not _is_finite(inventory.variables[key])), None)
+    return next((key for key in keys if not is_finite(inventory.variables[key])), None)
 
 
 def owner_of(inventory: Inventory, key: str) -> object:
     """The innermost layer, optimizer, metric or module that holds a part of the state, or None."""
-    kinds = keras.Layer | keras.Optimizer | keras.Metric | tf.Module
     while key := key.rpartition("/")[0]:
-        if isinstance(part := inventory.parts.get(key), kinds):
+        if is_a(part := inventory.parts.get(key), *OWNERS):
             return part
     return None
 
 
-def _is_finite(variable: tf.Variable) -> bool:
+def is_finite(variable: Variable) -> bool:
     """Large tensors are checked on their own device. For small ones, NumPy is quicker."""
-    if not (variable.dtype.is_floating or variable.dtype.is_complex):
+    if not (is_floating(variable) or "complex" in dtype_of(variable)):
         return True
     value = value_of(variable)
-    if value.dtype.is_complex or value.shape.num_elements() < _SMALL:
-        return bool(np.isfinite(as_array(value)).all())
-    return bool(tf.reduce_all(tf.math.is_finite(value)))
+    if not is_floating(variable) or count_of(variable) < _SMALL:
+        return bool(np.isfinite(as_numpy(value)).all())
+    if is_a(value, "tensorflow.Tensor"):
+        tf = sys.modules["tensorflow"]
+        return bool(tf.reduce_all(tf.math.is_finite(value)))
+    return bool(keras.ops.all(keras.ops.isfinite(value)))

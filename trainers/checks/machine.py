@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainers import devices, tf_internals
+from trainers import devices, keras_private, tf_internals
+from trainers.errors import TrainingError
 from trainers.run.environment import of_host
 
 NEWEST_TESTED = {"TensorFlow": (2, 22), "Keras": (3, 16)}
@@ -26,6 +27,14 @@ def environment(replicas: int) -> dict[str, Any]:
         "replicas": replicas,
         "op determinism": tf_internals.ops_are_deterministic(),
     }
+
+
+def require_tensorflow_backend(who: str) -> None:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise TrainingError(
+            f"{who} runs TensorFlow's steps, but Keras's backend is {backend!r}.",
+            "Set KERAS_BACKEND=tensorflow, or train with fit or Run, which work on any backend.",
+        )
 
 
 def problems() -> Iterator[str]:
@@ -76,7 +85,7 @@ def _seeds() -> bool:
 
 def _seeds_keras() -> bool:
     generator = keras.random.SeedGenerator(0, name="probe")
-    with tf_internals.keras_generator(generator):
+    with keras_private.keras_generator(generator):
         keras.random.normal([])
     return generator.state.numpy().any()
 

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainers.results import as_tensors, result_keys
+from trainers.engine.engine import Block
+from trainers.engine.step import as_tensors
+from trainers.results import result_keys
 from trainers.sources import Cursor, Source
 from trainers.tf_internals import call_unchecked, ops_are_deterministic
-
-Block = tuple[int, dict[str, list[float]]]
-"""A number of consecutive steps, and each key's value at each of them."""
 
 _XLA_STEPS = 256  # XLA needs a fixed size for the results. Any other would compile again.
 

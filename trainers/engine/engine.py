@@ -1,91 +1,51 @@
-"""Runs training steps: in one compiled loop where the data allows it, else one at a time."""
+"""Runs training steps one at a time. The engines of TensorFlow and JAX add compiled loops."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import tensorflow as tf
-
-from trainers.engine.blocks import Block, CompiledLoop
-from trainers.engine.placement import Placement
-from trainers.engine.step import Scope, compile_step
-from trainers.graphs import Ops
+from checkpointing.internal import Inventory
 from trainers.randomness import Randomness
 from trainers.results import as_floats
 from trainers.sources.base import Batches, Source
+
+Block = tuple[int, dict[str, list[float]]]
+"""A number of consecutive steps, and each key's value at each of them."""
+
+Scope = Callable[[], contextlib.AbstractContextManager]
 
 
 class Engine:
     """Applies a step to a source's batches.
 
     Args:
-        step: Takes a global batch, as the placement has made it do.
         randomness: Seeds each step by its number. With None, the caller looks after seeds.
-        counters: Variables that hold N during update N. Those that a compiled step does not read
-            cost nothing.
 
     Attributes:
-        function: The concrete function of the latest `trace`.
-        calls_python: The step runs Python each time: it is eager, or has a `tf.numpy_function`.
-        can_reach_host: Ops in the step can write this process's files.
+        is_compiled: The step's Python runs only as it is traced.
+        calls_python: The step runs Python each time: it is eager, or calls back from its graph.
     """
 
-    def __init__(
-        self,
-        step: Callable,
-        mode: str,
-        placement: Placement,
-        randomness: Randomness | None = None,
-        counters: Sequence[tf.Variable] = (),
-    ) -> None:
-        self._function, self._mode = step, mode
-        self._placement = placement
-        self._randomness = randomness
-        self._counters = counters
-        self._watch: contextlib.AbstractContextManager | None = None
-        self.is_compiled = mode != "eager"
-        self.calls_python = not self.is_compiled
-        self.can_reach_host = mode != "xla" and not placement.is_remote
-        self._by_shape = False
-        self.reset()
+    is_compiled, calls_python = False, True
 
-    def reset(self, tracing: Scope = contextlib.nullcontext, mode: str | None = None) -> None:
+    def __init__(self, step: Callable, randomness: Randomness | None = None) -> None:
+        self._function, self.randomness = step, randomness
+        self._step: Any = step
+        self._watch: contextlib.AbstractContextManager | None = None
+
+    def reset(self, tracing: Scope = contextlib.nullcontext) -> None:
         """Forgets the step's traces. New ones happen inside `tracing()`."""
 
-        @contextlib.contextmanager
-        def scope() -> Iterator[None]:
-            randomness = self._randomness
-            with randomness.tracing() if randomness else contextlib.nullcontext(), tracing():
-                yield
+    def trace(self, source: Batches) -> Any:
+        """Traces a compiled step, without running it."""
 
-        self._options = tracing, mode
-        self._step: Any = compile_step(self._function, mode := mode or self._mode, scope)
-        self._loop = CompiledLoop(self._step, self._begin, xla=mode == "xla")
-        self._read, self._draws = self._counters, self.is_compiled
-        self.function: Any = None
+    def digest(self, inventory: Inventory) -> str | None:
+        """That of the latest trace, unless it runs Python, whose code no graph shows."""
+        return None
 
-    def trace(self, source: Batches) -> tuple[tf.Graph, Ops]:
-        """Traces a compiled step, which builds its variables without running it.
-
-        A step that needs the size of its batch is traced for each shape, as it is under Keras.
-        """
-        if not self._by_shape:
-            try:
-                self.function = self._step.get_concrete_function(source.batch_spec())
-            except (TypeError, ValueError):
-                if not (isinstance(source, Source) and _has_unknown_size(source.batch_spec())):
-                    raise
-                self._by_shape = True
-                self.reset(*self._options)
-        if self._by_shape:  # A mistake of another kind shows here again.
-            assert isinstance(source, Source)
-            self.function = self._step.get_concrete_function(source.example())
-        graph = self.function.graph
-        read, ops = {id(variable) for variable in graph.variables}, Ops(graph)
-        self._read = [counter for counter in self._counters if id(counter) in read]
-        self._draws = self._randomness is not None and id(self._randomness.variable) in read
-        self.calls_python = bool(ops.callbacks)
-        return graph, ops
+    def problems(self) -> Iterable[str]:
+        """A warning for whatever on this machine keeps a resume from being exact."""
+        return ()
 
     def watch_next_step(self, context: contextlib.AbstractContextManager) -> None:
         """Has the next step run by itself, inside `context`."""
@@ -95,9 +55,9 @@ class Engine:
         """Runs update `number` on a batch, and leaves the source where it is."""
         self._begin(number)
         with contextlib.ExitStack() as stack:
-            if self.calls_python and self._randomness:
+            if self.calls_python and self.randomness:
                 host = not source.runs_python
-                stack.enter_context(self._randomness.seeded("update", number, host=host))
+                stack.enter_context(self.randomness.seeded("update", number, host=host))
             if watch := self._watch:
                 self._watch = None
                 stack.enter_context(watch)
@@ -105,32 +65,17 @@ class Engine:
 
     def run(self, source: Batches, first: int, count: int) -> Iterator[Block]:
         """Runs `count` updates from number `first` on, or fewer if the epoch ends."""
+        for number, batch in enumerate(self._take(source, count), first):
+            yield 1, {key: [value] for key, value in self.run_once(source, batch, number).items()}
+
+    def _take(self, source: Batches, count: int) -> Iterator:
         count = int(min(count, source.room))
-        # Python's generators can be seeded only between calls, and only if the data leaves them be.
-        alone = (
-            self._watch or not self.is_compiled or (self.calls_python and not source.runs_python)
-        )
-        if self._placement.is_remote:
-            self._begin(first)
-            fetched = self._placement.map(self._step, source.take(count))
-            results = (as_floats(values, "train_step") for values in fetched)
-        elif not (alone or self._by_shape) and (cursor := source.cursor(count)):
-            assert isinstance(source, Source)
-            yield self._loop.run(source, cursor, first, count)
-            return
-        else:
-            batches = source.take_timed(count) if isinstance(source, Source) else source.take(count)
-            results = (self.run_once(source, b, n) for n, b in enumerate(batches, first))
-        for values in results:
-            yield 1, {key: [value] for key, value in values.items()}
+        return source.take_timed(count) if isinstance(source, Source) else source.take(count)
+
+    def _goes_alone(self, source: Batches) -> bool:
+        """Python's generators can be seeded only between calls, if the data leaves them be."""
+        is_seeded = self.calls_python and not source.runs_python
+        return bool(self._watch) or not self.is_compiled or is_seeded
 
     def _begin(self, number: Any) -> None:
-        for counter in self._read:
-            counter.assign(number, read_value=False)
-        if self._draws and self._randomness:
-            self._randomness.start("update", number)
-
-
-def _has_unknown_size(spec: Any) -> bool:
-    shapes = (part.shape for part in tf.nest.flatten(spec) if isinstance(part, tf.TensorSpec))
-    return not all(shape.is_fully_defined() for shape in shapes)
+        """Comes before each update."""

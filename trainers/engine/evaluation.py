@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from trainers.engine.blocks import Block
-from trainers.engine.engine import Engine
+from trainers.engine.engine import Block, Engine
 from trainers.engine.placement import Placement
 from trainers.run.schedule import Clock
 from trainers.sources.base import Batches

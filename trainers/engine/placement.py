@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tensorflow as tf
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 class Placement:
@@ -18,7 +19,7 @@ class Placement:
         own_rows: With peers, gives the rows that this process uses of a batch of some size.
     """
 
-    strategy: tf.distribute.Strategy | None = None
+    strategy: "tf.distribute.Strategy | None" = None
     is_chief = True
     is_remote = False
     has_peers = False
@@ -60,5 +61,5 @@ class Placement:
         """The peers' copies of the `written` variables, where they differ. All must call this."""
         return {}
 
-    def assign_copies(self, variables: dict[str, tf.Variable], copies: dict[str, Any]) -> None:
+    def assign_copies(self, variables: dict[str, Any], copies: dict[str, Any]) -> None:
         """Takes this process's share of what `gather_copies` returned."""

@@ -8,12 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from trainers.engine import ordered_sums
+from trainers.engine.engine import Scope
 from trainers.errors import TrainingError
 from trainers.op_seeds import STEP
+from trainers.results import not_a_scalar, result_keys
 
 MODES = ("eager", "graph", "xla")
-
-Scope = Callable[[], contextlib.AbstractContextManager]
 
 
 def as_unary(step: Callable) -> Callable:
@@ -56,3 +56,21 @@ class _Traced:
     def __call__(self, batch: Any) -> Any:
         with ordered_sums.while_tracing(), self._tracing():
             return self._step(batch)
+
+
+def as_tensors(results: Any, source: str) -> dict[str, tf.Tensor]:
+    """Checks what `source` returned, and makes each value a float64 scalar tensor."""
+    tensors = {}
+    for key in result_keys(results, source):
+        value = results[key]
+        try:
+            tensor = tf.convert_to_tensor(value)
+        except (TypeError, ValueError):
+            raise not_a_scalar(source, key, f"a {type(value).__name__}") from None
+        real = tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool
+        if not real or not tensor.shape.is_compatible_with([1] * (tensor.shape.rank or 0)):
+            raise not_a_scalar(source, key, f"{tensor.dtype.name} of shape {tensor.shape}")
+        if tensor.shape.rank != 0:
+            tensor = tf.reshape(tensor, [])
+        tensors[key] = tf.cast(tensor, tf.float64)
+    return tensors

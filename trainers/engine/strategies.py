@@ -18,10 +18,10 @@ from checkpointing.internal import Inventory
 from trainers import tf_internals
 from trainers.engine.placement import Placement
 from trainers.engine.replicas import first_row, shard, sharing
+from trainers.engine.step import as_tensors
 from trainers.engine.watchdog import Watchdog
 from trainers.errors import TrainingError
 from trainers.graphs import components
-from trainers.results import as_tensors
 
 _STEPS_IN_FLIGHT = 64
 

@@ -16,11 +16,11 @@ class Board:
     """Takes over the writers of one callback.
 
     Args:
-        step: Holds the run's step inside a compiled step.
+        step: The backend's `step_number`.
         name: Tells this run's files from those of others in the callback's folder.
     """
 
-    def __init__(self, callback: keras.callbacks.TensorBoard, step: tf.Variable, name: str) -> None:
+    def __init__(self, callback: keras.callbacks.TensorBoard, step: Any, name: str) -> None:
         self._callback, self._step = callback, step
         folder, suffix = str(callback.log_dir), f".run-{name}"
         self._writers = {

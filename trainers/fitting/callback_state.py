@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from checkpointing.internal import is_plain
 from trainers.checks.audit import is_advanced
 from trainers.fitting import format2, keras_internals
+from trainers.frameworks import is_a
 from trainers.run.outside import refuse_lost
 from trainers.watch.clocks import may_be_of_process
 from trainers.watch.places import Place, find
@@ -36,7 +36,7 @@ class CallbackState:
         outside: The globals, closures and attributes of others that the callback's code names. Call
             the callback inside its `watching`, since what the data changes there is no state: a
             resume makes the data do that again.
-        names_variables: That code names a TensorFlow variable, which it may assign at any time.
+        names_variables: That code names a variable, which it may assign at any time.
     """
 
     def __init__(self, callback: keras.callbacks.Callback, name: str, *, matters: bool) -> None:
@@ -72,7 +72,7 @@ class CallbackState:
         places = find(*hooks_of(self._callback))
         self._code = {code for place in places for code in place.code if self._matters}
         refuse_lost(self._who, [place.label for place in places if is_advanced(place)], self._code)
-        variables = (isinstance(place.get(), tf.Variable | keras.Variable) for place in places)
+        variables = (is_a(place.get(), "keras.Variable", "tensorflow.Variable") for place in places)
         self.names_variables = any(variables)
         known = {
             id(value)

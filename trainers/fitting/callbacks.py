@@ -4,11 +4,10 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras.callbacks import (
     BackupAndRestore,
     Callback,
@@ -22,13 +21,15 @@ from keras.callbacks import (
 
 from summaries import mask_urls
 from trainers.fitting import files, keras_internals
-from trainers.fitting.boards import Board
 from trainers.fitting.callback_state import CallbackState, hooks_of
 from trainers.fitting.steps import Logs
 from trainers.run.folder import RunFolder
 from trainers.watch.code import names_in
 from trainers.watch.digests import digest
 from trainers.watch.steering import by_name
+
+if TYPE_CHECKING:
+    from trainers.fitting.boards import Board
 
 _BATCH_BEGIN = ("on_batch_begin", "on_train_batch_begin")
 _TRAIN_BATCH = (*_BATCH_BEGIN, "on_batch_end", "on_train_batch_end")
@@ -53,7 +54,7 @@ def checked(callbacks: Any, logdir: str | None) -> list[Callback]:
         if not isinstance(callback, BackupAndRestore):
             kept.append(callback)
         elif logdir:
-            warnings.warn(f"BackupAndRestore is not used: fit saves in {shown}.", stacklevel=4)
+            warnings.warn(f"BackupAndRestore is not used: fit saves in {shown}.", stacklevel=5)
         else:
             raise ValueError(
                 "fit saves and resumes by itself; replace BackupAndRestore by logdir=."
@@ -71,7 +72,7 @@ class Callbacks:
     Args:
         folder: The run's folder, if this process writes it.
         steering: Those that can change the training.
-        step: Holds the run's step inside a compiled step.
+        step: The backend's `step_number`.
 
     Attributes:
         want_train_batches: Some callback must be called around each training batch.
@@ -87,7 +88,7 @@ class Callbacks:
         params: dict[str, Any],
         folder: RunFolder | None,
         steering: Iterable[Callback],
-        step: tf.Variable,
+        step: Any,
     ) -> None:
         self._model = model
         bar = params["verbose"] != 0
@@ -101,7 +102,7 @@ class Callbacks:
         self.model_files = files.ModelFiles(others, folder)
         self._named = by_name(self._all)
         self._boards = {
-            name: Board(x, step, digest(folder.absolute, name)[1:9])
+            name: _board(x, step, digest(folder.absolute, name)[1:9])
             for name, x in self._named.items()
             if folder and isinstance(x, TensorBoard)
         }
@@ -217,6 +218,12 @@ class Callbacks:
 
     def _of(self, kind: Any) -> list[Any]:
         return [callback for callback in self._all if isinstance(callback, kind)]
+
+
+def _board(callback: TensorBoard, step: Any, name: str) -> "Board":
+    from trainers.fitting.boards import Board  # This callback needs TensorFlow on any backend.
+
+    return Board(callback, step, name)
 
 
 def _saves(callback: Callback) -> bool:

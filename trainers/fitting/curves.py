@@ -1,17 +1,16 @@
 """What `fit` shows in TensorBoard besides the step's logs."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from checkpointing.internal import Inventory
 from summaries import SummaryWriter
 from trainers.fitting import keras_internals
 from trainers.fitting.steps import Logs
+from trainers.watch.digests import as_numpy
 
 
 def numbers(logs: Logs) -> dict[str, float]:
@@ -20,22 +19,10 @@ def numbers(logs: Logs) -> dict[str, float]:
 
 
 class Curves:
-    """Writes the graph, the learning rates and the epochs' logs, under Keras's names."""
+    """Writes the learning rates and the epochs' logs, under Keras's names."""
 
     def __init__(self, state: Mapping[str, Any], train: SummaryWriter, val: SummaryWriter) -> None:
         self._state, self._train, self._val = state, train, val
-
-    def write_graph(self, of_step: tf.Graph | None) -> None:
-        """That of the model if it knows its inputs, else that of the whole compiled step."""
-        model = self._state["model"]
-        inputs = keras.tree.flatten(getattr(model, "inputs", None) or [])
-        is_plain = inputs and not any(x.sparse or x.ragged for x in inputs)
-        if is_plain and not model.run_eagerly:
-            # A layer may not run on a batch of unknown size, or outside of training.
-            with contextlib.suppress(TypeError, ValueError):
-                return self._train.graph(model)
-        if of_step is not None:
-            self._train.graph(of_step)
 
     def write_rates(self, step: int) -> None:
         self._train.scalars(self._rates(), step=step)
@@ -48,10 +35,7 @@ class Curves:
 
     def _rates(self) -> dict[str, float]:
         rates = {tag: optimizer.learning_rate for tag, optimizer in self._optimizers.items()}
-        return {
-            tag: float(rate.numpy() if hasattr(rate, "numpy") else rate)
-            for tag, rate in rates.items()
-        }
+        return {tag: float(as_numpy(rate)) for tag, rate in rates.items()}
 
     @functools.cached_property
     def _optimizers(self) -> dict[str, keras.Optimizer]:

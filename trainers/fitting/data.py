@@ -6,18 +6,20 @@ Keras's own adapters check those arguments and cast the arrays, so both accept t
 import dataclasses
 import inspect
 import itertools
+import math
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from trainers.fitting import keras_internals
+from trainers.frameworks import is_a
 from trainers.seeding import PYTHON_AND_NUMPY, borrowing, derive_seed, keeping_generators, remember
 from trainers.sources.arrays import Arrays
-from trainers.sources.tf_internals import undistributed
+from trainers.sources.batches import length as length_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Data:
         seed: Their order is a function of this.
         steps: The batches in an epoch, if the user has set that, in whole groups.
         length: The same as the user has set it, or else the batches in a pass, if that is known.
-        spec: For data that Python reads, the specs that its batches have in common.
+        spec: The backend's `batch_spec`, if it needs one.
         is_derived: A model's own `fit` has made them, and may have repeated them for each epoch.
     """
 
@@ -48,6 +50,7 @@ def adapt(
     y: Any,
     sample_weight: Any,
     *,
+    find_spec: Callable[[Any, Any], Any],
     seed: int,
     batch_size: int | None,
     steps: int | None,
@@ -59,11 +62,15 @@ def adapt(
     """Training data goes on from one epoch to the next. Validation data starts again, if it can.
 
     Args:
+        find_spec: The backend's `batch_spec`.
         group: The model's `steps_per_execution`. Keras rounds `steps` up to a multiple of it.
     """
-    x = undistributed(x)
+    if sys.modules.get("tensorflow"):
+        from trainers.sources.tf_internals import undistributed
+
+        x = undistributed(x)
     if (most := getattr(keras.config, "max_steps_per_epoch", int)()) and most < (steps or most + 1):
-        warnings.warn(f"Limiting steps_per_epoch to {most}, as keras.config says.", stacklevel=5)
+        warnings.warn(f"Limiting steps_per_epoch to {most}, as keras.config says.", stacklevel=6)
         steps = most
     given, is_generator = x, inspect.isgenerator(x)
     if is_generator:
@@ -73,46 +80,43 @@ def adapt(
         adapter = keras_internals.get_data_adapter(
             x, y, sample_weight, batch_size, steps, shuffle, class_weight
         )
-        arrays = keras_internals.arrays_of(adapter)
-        dataset = None if arrays else adapter.get_tf_dataset()
+        spec = find_spec(adapter, x)
     length = steps or adapter.num_batches
     steps = steps and -(-steps // group) * group
     limit = steps if validates else None
-    if arrays:
+    if keras_internals.is_of_arrays(adapter):
+        arrays = keras_internals.arrays_of(adapter)
         batches = _from_arrays(adapter, *arrays, shuffle, seed, limit)
-        return Data(
-            batches, batches if isinstance(batches, Arrays) else arrays, seed, steps, length
-        )
+        given = batches if isinstance(batches, Arrays) else arrays
+        return Data(batches, given, seed, steps, length, spec)
 
-    assert dataset is not None
     if batch_size and not validates:
-        warnings.warn(f"batch_size={batch_size} has no effect: x is in batches.", stacklevel=5)
-    is_endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY or (
-        isinstance(x, keras.utils.PyDataset) and x.num_batches is None
-    )
-    if is_endless and not steps:
+        warnings.warn(f"batch_size={batch_size} has no effect: x is in batches.", stacklevel=6)
+    is_dataset = is_a(x, "tensorflow.data.Dataset")
+    if (
+        (is_dataset or isinstance(x, keras.utils.PyDataset))
+        and length_of(x) == math.inf
+        and not steps
+    ):
         name, argument = (
             ("validation_data", "validation_steps") if validates else ("x", "steps_per_epoch")
         )
         raise ValueError(f"{name} never ends; give {argument}=.")
-    if isinstance(x, tf.data.Dataset):
-        return Data(dataset.take(limit) if limit else dataset, given, seed, steps, length)
-    if is_generator:
+    if is_dataset:
+        x = adapter.get_tf_dataset().take(limit) if limit else adapter.get_tf_dataset()
+    elif is_generator:
         x = keras_internals.generated_batches(adapter)
     elif isinstance(x, keras.utils.PyDataset):
         x = _KerasPyDataset(x, seed if shuffle else None, class_weight, limit)
     elif limit:
         x = _FirstBatches(x, limit)
-    specs = tf.nest.map_structure(
-        lambda spec: None if isinstance(spec, tf.OptionalSpec) else spec, dataset.element_spec
-    )
-    return Data(x, given, seed, steps, length, specs)
+    return Data(x, given, seed, steps, length, spec)
 
 
 def _from_arrays(
     adapter: Any, arrays: Any, batch_size: int, shuffle: bool | str, seed: int, limit: int | None
 ) -> Any:
-    leaves = tf.nest.flatten(arrays)
+    leaves = keras.tree.flatten(arrays)
     if shuffle != "batch" and all(map(_is_dense, leaves)):
         rows = slice(limit and limit * batch_size)
         arrays = keras.tree.map_structure(lambda array: _as_array(array)[rows], arrays)
@@ -123,11 +127,13 @@ def _from_arrays(
 
 
 def _is_dense(array: Any) -> bool:
-    return not (array is None or isinstance(array, tf.SparseTensor | tf.RaggedTensor))
+    return not (array is None or is_a(array, "tensorflow.SparseTensor", "tensorflow.RaggedTensor"))
 
 
 def _as_array(array: Any) -> Any:
-    return array if tf.is_tensor(array) else np.asanyarray(array)
+    return (
+        array if is_a(array, "tensorflow.Tensor", "tensorflow.Variable") else np.asanyarray(array)
+    )
 
 
 def _with_own_generators(batches: Iterator, seed: int) -> Iterator:

@@ -5,13 +5,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from trainers.errors import TrainingError
 from trainers.fitting.data import Data
+from trainers.frameworks import is_a
 from trainers.seeding import borrowing, remember
 from trainers.sources import Cursor, Listener, Source, open_source
-from trainers.sources.base import Position
+from trainers.sources.base import Position, Window
 
 
 class KerasEpochs(Source):
@@ -85,6 +84,9 @@ class KerasEpochs(Source):
     def cursor(self, count: int) -> Cursor | None:
         return self._passes.cursor(count)
 
+    def window(self, count: int) -> Window | None:
+        return self._passes.window(count)
+
     def advance(self, count: int, value: Any, more: bool) -> None:
         self._passes.advance(count, value, more)
         self._count(count)
@@ -116,7 +118,7 @@ class KerasEpochs(Source):
 
     def skip_orders(self, count: int) -> None:
         """Has a dataset's shuffles start that many epochs on, past those of earlier calls."""
-        if isinstance(self._data.batches, tf.data.Dataset):
+        if is_a(self._data.batches, "tensorflow.data.Dataset"):
             shuffles = self._passes.epochs.shuffles
             state = shuffles.state_dict()
             shuffles.load_state_dict(state | {"starts": [2 * count] * len(state["starts"])})

@@ -12,7 +12,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from summaries import open_folder
 from trainers.fitting import keras_internals
@@ -25,16 +24,21 @@ _NEW = "new_files.json"
 
 def read(path: Any) -> bytes:
     """Empty if there is no such file."""
-    if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path):
-        return b""
-    with tf.io.gfile.GFile(path, "rb") as file:
-        return file.read()
+    folder, name = _split(os.fspath(path))
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return folder.read(name)
+    return b""
+
+
+def _split(path: str) -> tuple[Any, str]:
+    folder, name = os.path.split(path if "://" in path else os.path.realpath(path))
+    return open_folder(folder), name
 
 
 def _write(path: str, content: bytes) -> None:
     """In one step, and durably."""
-    folder, name = os.path.split(path if "://" in path else os.path.realpath(path))
-    open_folder(folder).publish(name, [content])
+    folder, name = _split(path)
+    folder.publish(name, [content])
 
 
 def resume_csv(logger: keras.callbacks.CSVLogger, saved: bytes, next_epoch: int) -> None:
@@ -79,7 +83,8 @@ class ModelFiles:
     @contextlib.contextmanager
     def _saving(self, path: str) -> Iterator[None]:
         assert self._folder
-        if not tf.io.gfile.exists(path) and path not in self._new:
+        folder, name = _split(path)
+        if not folder.exists(name) and path not in self._new:
             self._new.append(path)
             self._folder.write(_NEW, json.dumps(self._new).encode())
         yield

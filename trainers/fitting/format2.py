@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import tensorflow as tf
+import keras
 
 from checkpointing.internal import pack
 
@@ -19,7 +19,7 @@ _MAKERS: dict[str, Callable] = {
     "datetime": datetime.datetime.fromisoformat,
     "timedelta": lambda text: datetime.timedelta(microseconds=int(text)),
     "path": pathlib.Path,
-    "tensor": tf.constant,
+    "tensor": keras.ops.convert_to_tensor,
 }
 
 

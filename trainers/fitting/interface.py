@@ -1,8 +1,8 @@
 """`fit`: its arguments, and what happens before and after the training."""
 
 import dataclasses
+import functools
 import inspect
-import math
 import os
 import random
 import sys
@@ -12,12 +12,12 @@ from collections.abc import Collection
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from checkpointing import Keep
-from trainers.engine.strategies import place
+from trainers import frameworks
 from trainers.fitting import callbacks as callbacks_module
 from trainers.fitting import keras_internals, overrides
+from trainers.fitting.backends import Backend, backend_of
 from trainers.fitting.calls import coming_call
 from trainers.fitting.data import Data, adapt
 from trainers.fitting.epochs import KerasEpochs
@@ -108,10 +108,18 @@ def _fit(
     model: keras.Model, original: dict[str, Any] | None, **arguments: Any
 ) -> keras.callbacks.History:
     """`original` are the arguments from which a model's own `fit` has made these."""
+    backend = backend_of(model)
+    with frameworks.using(backend.arrays):
+        return _fit_on(backend, model, original, arguments)
+
+
+def _fit_on(
+    backend: Backend, model: keras.Model, original: dict[str, Any] | None, arguments: dict[str, Any]
+) -> keras.callbacks.History:
     given = types.SimpleNamespace(**arguments)
     _check_arguments(given)
     if (most := getattr(keras.config, "max_epochs", int)()) and most < given.epochs:
-        warnings.warn(f"Limiting epochs to {most}, as keras.config says.", stacklevel=3)
+        warnings.warn(f"Limiting epochs to {most}, as keras.config says.", stacklevel=4)
         given.epochs = most
     call = coming_call(model, given.logdir)
     callbacks = callbacks_module.checked(given.callbacks, call.logdir)
@@ -123,7 +131,7 @@ def _fit(
     names = "batch_size", "shuffle", "steps_per_epoch", "validation_split"
     settings = {name: arguments[name] for name in names}
     settings["class_weight"] = {str(k): float(v) for k, v in (given.class_weight or {}).items()}
-    data, validation, evaluation = _data(given, call.number, model.steps_per_execution)
+    data, validation, evaluation = _data(given, call.number, model.steps_per_execution, backend)
     if original is not None:  # A library's pipeline may hide the data that it was made from.
         rows = [original.get(name) for name in ("x", "y", "sample_weight", "batch_size")]
         data = dataclasses.replace(data, given=rows, is_derived=True)
@@ -146,7 +154,7 @@ def _fit(
     logdir = plan.folder([as_json(config), bool(model.run_eagerly), current_seed()])
     is_quiet, family = given.verbose == 0, call.key or ""
     options = Options(logdir, cadence, given.keep, config, given.allow_changes, is_quiet, family)
-    history = _train(model, plan, options, given.max_seconds)
+    history = _train(backend, plan, options, given.max_seconds)
     history.logdir = logdir
     return history
 
@@ -164,7 +172,7 @@ def _check_arguments(given: types.SimpleNamespace) -> None:
 
 
 def _data(
-    given: types.SimpleNamespace, number: int, group: int
+    given: types.SimpleNamespace, number: int, group: int, backend: Backend
 ) -> tuple[Data, Data | None, dict[str, Any]]:
     """The training and validation data of call `number`, and the arguments for `evaluate`."""
     rows, held = (given.x, given.y, given.sample_weight), given.validation_data
@@ -177,7 +185,8 @@ def _data(
     # The first call's order is that which a Trainer gives the same data.
     seed = current_seed() if number == 1 else derive_seed(current_seed(), "fit", number)
     batching = {name: getattr(given, name) for name in ("batch_size", "shuffle", "class_weight")}
-    data = adapt(*rows, seed=seed, steps=given.steps_per_epoch, group=group, **batching)
+    adapted = functools.partial(adapt, find_spec=backend.batch_spec, group=group)
+    data = adapted(*rows, seed=seed, steps=given.steps_per_epoch, **batching)
     if held is None:
         return data, None, {}
     parts = keras.utils.unpack_x_y_sample_weight(held)
@@ -185,23 +194,19 @@ def _data(
     evaluation["batch_size"] = given.validation_batch_size or given.batch_size
     evaluation["steps"] = given.validation_steps
     seed = derive_seed(seed, "validation")
-    return data, adapt(**evaluation, seed=seed, validates=True, group=group), evaluation
+    return data, adapted(**evaluation, seed=seed, validates=True), evaluation
 
 
 def _train(
-    model: keras.Model, plan: Plan, options: Options, max_seconds: float | None
+    backend: Backend, plan: Plan, options: Options, max_seconds: float | None
 ) -> keras.callbacks.History:
-    strategy = keras_internals.strategy_of(model)  # XLA cannot compile a batch's split by replica.
-    mode = (
-        "eager" if model.run_eagerly else "xla" if model.jit_compile and not strategy else "graph"
-    )
-    placement = place(strategy, mode, math.inf)
+    model, placement = plan.model, backend.placement
 
     def open_source(listener: Listener) -> KerasEpochs:
         return KerasEpochs(plan.data, listener, placement, plan.initial_epoch)
 
-    run = new_run(options, mode, placement, open_source)
-    program = FitProgram(model, plan, run, placement)
+    run = new_run(options, backend.mode, placement, open_source, backend.environment)
+    program = FitProgram(model, plan, run, backend)
     callbacks, loop = program.callbacks, Loop(run, program.stepper, program)
     try:
         with callbacks.model_files.watching():
@@ -230,17 +235,12 @@ def _train(
 
 
 def _check_model(model: Any) -> None:
-    if (backend := keras.backend.backend()) != "tensorflow":
-        raise ValueError(f"Keras's backend is {backend!r}; fit needs KERAS_BACKEND=tensorflow.")
     if not isinstance(model, keras.Model):
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise TypeError(f"model is a {kind}; give a Keras 3 model first: fit(model, x, y, ...).")
     if not model.compiled:
         raise ValueError("The model is not compiled; call model.compile(...) before fit.")
     overrides.refuse_unless_honoured(model)
-    strategy = keras_internals.strategy_of(model)
-    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
-        raise ValueError("Keras's own step cannot run under parameter servers; use a Trainer.")
 
 
 def _split(arrays: tuple, fraction: float) -> tuple[Any, Any]:
@@ -250,7 +250,7 @@ def _split(arrays: tuple, fraction: float) -> tuple[Any, Any]:
 
 
 def _warn_unused(name: str, reason: str) -> None:
-    warnings.warn(f"{name} has no effect: {reason}.", stacklevel=5)
+    warnings.warn(f"{name} has no effect: {reason}.", stacklevel=6)
 
 
 def _empty_history(model: keras.Model) -> keras.callbacks.History:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 from keras.src.saving import saving_api
 from keras.src.trainers.data_adapters import (
     array_data_adapter,
@@ -18,6 +18,8 @@ from keras.src.trainers.data_adapters import (
 )
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils.python_utils import pythonify_logs
+
+from trainers.frameworks import is_a
 
 __all__ = ["get_data_adapter", "pythonify_logs"]
 
@@ -46,14 +48,30 @@ NOT_STATE: dict[Any, set[str]] = {
 """By class, the attributes that a callback makes anew in each process."""
 
 
-def arrays_of(adapter: Any) -> tuple[Any, int] | None:
-    """The arrays behind a data adapter, cast as Keras does, and its batch size, if it has any."""
-    if not isinstance(adapter, array_data_adapter.ArrayDataAdapter):
-        return None
+def is_of_arrays(adapter: Any) -> bool:
+    return isinstance(adapter, array_data_adapter.ArrayDataAdapter)
+
+
+def first_batch(adapter: Any, x: Any) -> Any:
+    """That of an adapter of `x`, or its specs. No thread is left reading."""
+    if is_a(x, "tensorflow.data.Dataset"):
+        return adapter.get_tf_dataset().element_spec
+    if isinstance(x, keras.utils.PyDataset):
+        return adapter._standardize_batch(x[0])
+    return next(iter(adapter.get_numpy_iterator()))
+
+
+def for_jax(batch: Any) -> Any:
+    """A batch of any library's tensors as arrays that JAX takes."""
+    return next(data_adapter_utils.get_jax_iterator([batch]))
+
+
+def arrays_of(adapter: Any) -> tuple[Any, int]:
+    """The arrays behind a data adapter, cast as Keras does, and its batch size."""
     return array_slicing.convert_to_sliceable(adapter._inputs, "tensorflow"), adapter.batch_size
 
 
-def shuffled_dataset(adapter: Any, seed: int) -> tf.data.Dataset:
+def shuffled_dataset(adapter: Any, seed: int) -> Any:
     """An array adapter's batches. Some versions shuffle by `seed`, others by the global seed."""
     adapter._epoch = seed
     return adapter.get_tf_dataset()
@@ -72,15 +90,14 @@ def as_sparse_tensor(value: Any) -> Any:
     return data_adapter_utils.scipy_sparse_to_tf_sparse(value) if is_sparse else value
 
 
-def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
-    """The strategy in whose scope the model was made."""
+def strategy_of(model: keras.Model) -> Any:
+    """The TensorFlow strategy in whose scope the model was made."""
     return model._distribute_strategy
 
 
 def build(model: keras.Model, batch: Any) -> None:
     """Makes the variables of a model, its metrics and its optimizer, without running it."""
-    with model.distribute_strategy.scope():
-        model._symbolic_build(data_batch=batch)
+    model._symbolic_build(data_batch=batch)
 
 
 def traces_first_size(model: keras.Model) -> bool:
@@ -164,7 +181,7 @@ def batch_number(taken: int, group: int) -> int:
 
 @functools.cache
 def _tells_last_of_group() -> bool:
-    return len(next(iter(EpochIterator(tf.zeros(1))))) == 3
+    return len(next(iter(EpochIterator(np.zeros(1))))) == 3
 
 
 def keep_average(callback: keras.callbacks.SwapEMAWeights) -> None:

@@ -6,26 +6,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from checkpointing.internal import Inventory
 from trainers.checks.finite import first_bad_result
-from trainers.engine.placement import Placement
 from trainers.errors import TrainingError
 from trainers.fitting import curves, keras_internals
+from trainers.fitting.backends import Backend
 from trainers.fitting.callbacks import Callbacks
 from trainers.fitting.epochs import KerasEpochs
 from trainers.fitting.plan import FitRecord, Plan
-from trainers.fitting.steps import Logs, Step
+from trainers.fitting.steps import Logs
 from trainers.fitting.validation import Validation
-from trainers.graphs import components
+from trainers.keras_metrics import CompiledMetrics, directions
 from trainers.run.record import Record
 from trainers.run.run import Run
 from trainers.run.schedule import Due, Target, finished_epochs
 from trainers.run.signals import Abandoned
-from trainers.running_metrics import CompiledMetrics, directions
 from trainers.sources.reach import Reach
-from trainers.stepper import Stepper
 from trainers.watch.description import Description
 
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
@@ -44,10 +41,10 @@ class FitProgram:
 
     has_stages = False
 
-    def __init__(self, model: keras.Model, plan: Plan, run: Run, placement: Placement) -> None:
+    def __init__(self, model: keras.Model, plan: Plan, run: Run, backend: Backend) -> None:
         assert isinstance(run.source, KerasEpochs)
         self._model, self._plan, self._run, self._source = model, plan, run, run.source
-        self._step = Step(model, trains=True)
+        self._backend, self._step = backend, backend.step(trains=True)
         others = [
             model.train_step,
             *plan.callback_methods,
@@ -58,8 +55,8 @@ class FitProgram:
         run.source.skip_orders(plan.call.first_step)
         self._state = {"model": model, "optimizer": model.optimizer, "outside": []}
         own_state = {"metrics": CompiledMetrics(model)}
-        self.stepper = Stepper(self._step.function, self._state, own_state.copy, run, placement)
-        self._validation = plan.validation and Validation(model, plan.validation, run, placement)
+        self.stepper = backend.stepper(self._step, self._state, own_state.copy, run)
+        self._validation = plan.validation and Validation(model, plan.validation, run, backend)
         self.sources = [self._source, *([self._validation.source] if self._validation else [])]
         params = {"verbose": plan.verbose, "epochs": plan.epochs, "steps": plan.data.length}
         self.callbacks = Callbacks(
@@ -68,13 +65,13 @@ class FitProgram:
             params,
             run.folder,
             plan.steering.values(),
-            self.stepper.step_tensor,
+            backend.step_number(run),
         )
         self._curves = curves.Curves(self._state, run.writer, run.eval_writer)
         self.script_random = random.getstate()
         self.names: list[str] = []
         self.logs: Logs | None = None
-        self._graph: tf.Graph | None = None
+        self._is_traced = False
         self._diverged_at: int | None = None
         run.evaluates, run.directions = True, lambda: directions([model])
         run.gauges.reads_rates = False  # `Curves` logs them under Keras's names.
@@ -105,7 +102,7 @@ class FitProgram:
             callbacks.begin(saved.callbacks if saved else {})
         yield
         if saved is None:
-            self._curves.write_graph(self._graph)
+            self._backend.write_graph(self._run)
             return
         in_epoch = source.taken and self._run.progress.eval is None
         callbacks.load_state_dict(saved.callbacks, source.epoch if in_epoch else saved.epochs)
@@ -117,37 +114,16 @@ class FitProgram:
             callbacks.show("on_epoch_begin", source.epoch, {})
 
     def prepare(self) -> None:
-        model, stepper, spec = self._model, self.stepper, self._source.batch_spec()
-        is_plain = type(model).train_step is keras.Model.train_step
-        with self._as_the_script():
-            if stepper.placement.replicas > 1 or (model.run_eagerly and is_plain):
-                keras_internals.build(model, spec)
-            if stepper.engine.is_compiled:
-                with contextlib.suppress(TrainingError):  # It may change variables outside.
-                    stepper.prepare()
-                self._graph, _ = stepper.engine.trace(self._source)
-                self._add_outside_variables(self._graph)
-        if not stepper.tracer.is_ready:
-            stepper.prepare()
-
-    @contextlib.contextmanager
-    def _as_the_script(self) -> Iterator[None]:
         """Layers that are made only now take their seeds from where they would under Keras."""
-        ours, is_first = random.getstate(), self._graph is None
+        ours = random.getstate()
         random.setstate(self.script_random)
-        yield
-        if is_first:
+        self._backend.build(self._source)
+        if not self._is_traced:
             self.script_random = random.getstate()
+        self._is_traced = self.stepper.engine.is_compiled
         random.setstate(ours)
-
-    def _add_outside_variables(self, graph: tf.Graph) -> None:
-        """Saves what the step uses beside the model, such as a weight in a loss function."""
-        saved = [*self.stepper.own_variables, *self.stepper.inventory().variables.values()]
-        known = {id(copy.handle) for variable in saved for copy in components(variable)}
-        owners = {id(copy.handle): copy for v in graph.variables for copy in components(v)}
-        # In the order of their first use, since that of `graph.variables` is random.
-        handles = [id(outer) for outer, _ in graph.captures if id(outer) not in known]
-        self._state["outside"].extend(owners[handle] for handle in handles if handle in owners)
+        if not self.stepper.tracer.is_ready:
+            self.stepper.prepare()
 
     def needs_first_save(self) -> bool:
         return self.callbacks.need_first_save(follows=self._plan.call.number > 1)
@@ -163,6 +139,7 @@ class FitProgram:
         return self._run.report(logs=logged).metric(metric)
 
     def record(self, inventory: Inventory) -> dict[str, Any]:
+        self._backend.drop_scratch()
         record = FitRecord(
             settings=self._plan.settings,
             follows=self._plan.call.follows,
@@ -183,6 +160,7 @@ class FitProgram:
 
     def close(self) -> None:
         """Callbacks are ended by `fit`, once the run is saved."""
+        self._backend.rest()
 
     # An epoch.
 
@@ -253,6 +231,7 @@ class FitProgram:
     def _end_epoch(self) -> dict[str, float]:
         """Validates and tells the callbacks. Returns the numbers that a restart must repeat."""
         run, epoch = self._run, self._source.epoch
+        self._backend.rest()
         logs = self._step.final_logs(run.progress.latest)
         if self._plan.validates_after(epoch):
             logs |= {f"val_{key}": value for key, value in self._validate().items()}

@@ -5,16 +5,14 @@ from typing import Any
 
 import keras
 
-from trainers.engine.blocks import Block
-from trainers.engine.engine import Engine
+from trainers.engine.engine import Block
 from trainers.engine.evaluation import EvaluationLoop
-from trainers.engine.placement import Placement
 from trainers.fitting import keras_internals, overrides
+from trainers.fitting.backends import Backend
 from trainers.fitting.callbacks import Callbacks
 from trainers.fitting.data import Data
 from trainers.fitting.epochs import KerasEpochs
-from trainers.fitting.steps import Logs, Step
-from trainers.randomness import Randomness
+from trainers.fitting.steps import Logs
 from trainers.run.run import Run
 
 
@@ -25,15 +23,13 @@ class Validation:
         position: Where the data was after the last whole validation, if there was one.
     """
 
-    def __init__(self, model: keras.Model, data: Data, run: Run, placement: Placement) -> None:
+    def __init__(self, model: keras.Model, data: Data, run: Run, backend: Backend) -> None:
         self._model, self._poll = model, run.poll_signals
-        self._step = Step(model, trains=False)
-        self.source = KerasEpochs(data, run, placement, beside=run.source)
+        self._step = backend.step(trains=False)
+        self.source = KerasEpochs(data, run, backend.placement, beside=run.source)
         if run.source.places:  # Its threads would outlast a validation of only some batches.
             self.source.take_turns()
-        step = placement.for_training(self._step.function)
-        engine = Engine(step, run.mode, placement, Randomness(data.seed, placement.strategy))
-        self._loop = EvaluationLoop(engine, placement)
+        self._loop = EvaluationLoop(backend.engine(self._step, data.seed), backend.placement)
         self.position: dict[str, Any] | None = None
 
     def seek(self, position: dict[str, Any] | None, step: int) -> None:

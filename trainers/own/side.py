@@ -9,6 +9,7 @@ from typing import Any
 
 from checkpointing.internal import Entry, Inventory
 from trainers import frameworks
+from trainers.errors import TrainingError
 from trainers.run.run import Run
 from trainers.watch.description import Parts
 from trainers.watch.places import Place
@@ -83,10 +84,12 @@ def attribute(key: str, owner: Any, name: str) -> Place:
 
 def framework_of(inventory: Inventory) -> str:
     """The framework that holds a state's weights."""
+    if any(frameworks.is_a(x, "tensorflow.Variable") for x in inventory.variables.values()):
+        return "tensorflow"
     if inventory.variables or any(
         frameworks.is_a(x, "keras.Layer") for x in inventory.parts.values()
     ):
-        return "tensorflow"
+        return _keras_backend()
     for name, kinds in {
         "torch": ["torch.nn.Module", "torch.Tensor"],
         "tensorflow": ["tensorflow.Module"],
@@ -95,12 +98,23 @@ def framework_of(inventory: Inventory) -> str:
             return name
     if any(isinstance(item, Entry) for item in inventory.objects.values()):
         return "jax"
-    imported = (name for name in ("tensorflow", "torch", "jax") if sys.modules.get(name))
+    imported = (name for name in (_keras_backend(), "torch", "jax") if sys.modules.get(name))
     return "numpy" if inventory.objects else next(imported, "numpy")
 
 
 def sides_for(framework: str) -> list[Side]:
     """TensorFlow's side costs time at each step, so a loop in another framework does without."""
-    names = {"tensorflow": framework not in ("torch", "jax"), "torch": True, "jax": True}
+    on_other = _keras_backend() != "tensorflow"
+    if on_other and framework == "tensorflow" and sys.modules.get("tensorflow"):
+        raise TrainingError(
+            f"This loop trains with TensorFlow, but Keras's backend is {_keras_backend()!r}.",
+            "Set KERAS_BACKEND=tensorflow.",
+        )
+    is_tensorflow = framework not in ("torch", "jax") and not on_other
+    names = {"tensorflow": is_tensorflow, "keras": on_other, "torch": True, "jax": True}
     wanted = (name for name, is_wanted in names.items() if is_wanted and sys.modules.get(name))
     return [importlib.import_module(f"trainers.own.{name}_side").SIDE() for name in wanted]
+
+
+def _keras_backend() -> str:
+    return keras.backend.backend() if (keras := sys.modules.get("keras")) else "tensorflow"

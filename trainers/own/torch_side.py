@@ -7,6 +7,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from checkpointing.internal import Inventory
+from trainers.frameworks import is_a
 from trainers.own.side import Side, attribute
 from trainers.watch import digests
 from trainers.watch.code import returns_value
@@ -38,7 +39,7 @@ class TorchSide(Side):
         if isinstance(value, torch.optim.Optimizer):  # Its `settings` are compared by themselves.
             sizes = [len(group["params"]) for group in value.param_groups]
             return Parts(type(value).__name__, {"parameters in each group": sizes})
-        if isinstance(value, torch.nn.Module):
+        if _is_module(value):
             parameters = dict(value.named_parameters(recurse=False))
             frozen = [name for name, each in parameters.items() if not each.requires_grad]
             hooks = [hook for owner in (value, *parameters.values()) for hook in _hooks(owner)]
@@ -53,7 +54,7 @@ class TorchSide(Side):
 
     def attributes(self, inventory: Inventory) -> Iterator[Place]:
         for key, part in inventory.parts.items():
-            if isinstance(part, torch.nn.Module):
+            if _is_module(part):
                 for name, module in part.named_modules(prefix=key):
                     plain = (k for k, x in vars(module).items() if isinstance(x, int | float))
                     yield from (attribute(name, module, each) for each in plain)
@@ -107,8 +108,13 @@ class TorchSide(Side):
                 optimizer.add_param_group({"params": [tensors[name] for name in names]})
 
 
+def _is_module(value: Any) -> bool:
+    """A Keras layer is one too, but Keras's side looks after it."""
+    return isinstance(value, torch.nn.Module) and not is_a(value, "keras.Layer")
+
+
 def _tensors(inventory: Inventory) -> dict[str, Any]:
-    modules = {k: x for k, x in inventory.parts.items() if isinstance(x, torch.nn.Module)}
+    modules = {k: x for k, x in inventory.parts.items() if _is_module(x)}
     named = (
         x for key, m in modules.items() for x in (*m.named_parameters(key), *m.named_buffers(key))
     )

@@ -17,6 +17,7 @@ from trainers import frameworks
 from trainers.frameworks import is_a
 from trainers.run.record import OWN
 from trainers.sources.base import Source
+from trainers.variables import count_of
 
 GRADIENT_NORM = "gradient_norm"
 """Where `log_gradient_norm` leaves the norm: a Keras optimizer's attribute, or a group's key."""
@@ -91,7 +92,7 @@ class Gauges:
         state = self._state
         if self._optimizers is None:
             inventory = Inventory(state)
-            size = sum(x.shape.num_elements() or 0 for x in inventory.variables.values())
+            size = sum(map(count_of, inventory.variables.values()))
             self._is_small = 0 < size < _SMALL_STATE
             every = {k: x for k, x in inventory.parts.items() if is_a(x, *_OPTIMIZERS)}
             self._optimizers = {k: x for k, x in every.items() if k.rpartition("/")[0] not in every}

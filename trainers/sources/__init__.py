@@ -5,6 +5,7 @@ Importing this package imports no framework. The modules that read data do.
 
 from typing import Any
 
+from trainers import frameworks
 from trainers.sources.base import Cursor, Listener, OwnRows, Source
 
 __all__ = ["Cursor", "Listener", "Source", "open_source"]
@@ -16,14 +17,21 @@ def open_source(data: Any, seed: int, listener: Listener, workers: Any = None) -
     Args:
         workers: The `Placement` of the steps, if other processes may share the data.
     """
-    from trainers.sources import arrays, indexed, shards, stream
+    from trainers.sources import arrays, batches, indexed, stream
 
     if data is None:
         return indexed.EmptySource(listener)
 
+    if frameworks.current() != "tensorflow":
+        if isinstance(data, arrays.Arrays):
+            return indexed.ArraySource(data, seed, listener)
+        return stream.StreamSource(data, seed, listener, convert=batches.with_own_arrays)
+
+    from trainers.sources import shards, tensors
+
     def open_local(own_rows: OwnRows | None) -> Source:
         if isinstance(data, arrays.Arrays):
-            return indexed.ArraySource(data, seed, listener, own_rows)
+            return tensors.TensorSource(data, seed, listener, own_rows)
         return stream.StreamSource(data, seed, listener)
 
     has_peers = workers and workers.has_peers

@@ -42,6 +42,21 @@ class Cursor(NamedTuple):
     may_wait: bool = False
 
 
+class Window(NamedTuple):
+    """The coming batches of some arrays, for a compiled loop to gather.
+
+    Attributes:
+        rows: The row numbers of each batch. There are always as many, so that one trace will do.
+        length: How many of those batches are real.
+        pack: Makes a batch from a part of each column.
+    """
+
+    rows: Any
+    length: int
+    columns: list[Any]
+    pack: Callable[[list], Any]
+
+
 class Position(NamedTuple):
     """The epoch of the latest batch, how many of its batches were used, and whether that is all."""
 
@@ -179,6 +194,10 @@ class Source(abc.ABC):
 
     def cursor(self, count: int) -> Cursor | None:
         """The position for a compiled loop of up to `count` steps, or None to use `take`."""
+        return None
+
+    def window(self, count: int) -> Window | None:
+        """Up to `count` batches, if they are rows of arrays. `advance` then moves past them."""
         return None
 
     def advance(self, count: int, value: Any, more: bool) -> None:  # noqa: B027 (needs a cursor)

@@ -73,6 +73,13 @@ def as_given(batch: Any) -> Any:
     return batch
 
 
+def with_own_arrays(batch: Any) -> Any:
+    """For Keras on another backend. A generator may fill its buffer again."""
+    import keras
+
+    return keras.tree.map_structure(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
+
+
 def as_tensors(batch: Any) -> Any:
     """The batch with TensorFlow's tensors in place of its numbers, strings and arrays."""
     import tensorflow as tf

@@ -6,11 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from trainers.graph_digest import graph_digest
-from trainers.graphs import value_of
 from trainers.sources import tf_internals
 from trainers.sources.pipeline import Stage, walk
 from trainers.sources.reach import Reach
 from trainers.tf_internals import variable_of
+from trainers.variables import value_of
 from trainers.watch import digests
 from trainers.watch.description import Entry, Parts, is_authored, is_authored_function
 
@@ -20,6 +20,24 @@ _SETTINGS = (
     *("num_shards", "index", "cycle_length", "block_length", "padding_values", "tensors"),
     *("reshuffle_each_iteration", "seed2", "record_bytes", "header_bytes", "filenames"),
 )
+
+
+def describe_tensorflows(value: Any) -> str | Parts | None:
+    """For TensorFlow's own kinds of values. None for the others."""
+    if isinstance(value, tf.Tensor) and not value.dtype.is_numpy_compatible:
+        return "a tensor"
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        return Parts("a tensor", {"values": tf.nest.flatten(value, expand_composites=True)})
+    if isinstance(value, tf.data.Dataset):
+        return describe_dataset(value)
+    if isinstance(value, tf.lookup.StaticHashTable):
+        pairs = zip(*(x.numpy().tolist() for x in value.export()), strict=True)
+        return digests.of_items(sorted(pairs))
+    if isinstance(value, tf.DType):
+        return value.name
+    if isinstance(value, tf.random.Generator):
+        return type(value).__name__
+    return "a strategy" if isinstance(value, tf.distribute.Strategy) else None
 
 
 def describe_dataset(dataset: tf.data.Dataset) -> Parts:

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from trainers.sources.arrays import Arrays, Batching
-from trainers.sources.base import Cursor, Listener, OwnRows, Position, Source
+from trainers.sources.base import Cursor, Listener, OwnRows, Position, Source, Window
 
 DEVICE_BYTES = 2**30
 """Arrays up to this size are copied to the device. Larger ones are sent a window at a time."""
@@ -33,8 +32,6 @@ class ArraySource(Source):
         fitting = _WINDOW_BYTES // (batching.size * self._table.row_bytes)
         self._window = min(batching.full, _WINDOW_BATCHES)
         self._window_on_host = max(1, min(self._window, fitting))
-        self._start = tf.constant(0, tf.int64)
-        self._first_row = self._table.read(np.arange(1))
 
     def prepare(self) -> None:
         if self.between_epochs:
@@ -56,48 +53,39 @@ class ArraySource(Source):
             yield self._table.pack(self._table.read(rows, self._wanted(len(rows), 1)))
             self.advance(1)
 
-    def cursor(self, count: int) -> Cursor | None:
-        size, tables = self._batching.size, self._on_device
-        window = self._window if tables else self._window_on_host
+    def window(self, count: int) -> Window | None:
+        size, columns = self._batching.size, self._whole
+        window = self._window if columns else self._window_on_host
         count = min(count, window, self._batching.full - self.taken)
         if not count:
             return None  # A smaller last batch has another shape.
         # Always a whole window, since XLA would compile the loop again for each shape.
         rows = np.zeros(window * size, np.int64)
         rows[: count * size] = self._batching.rows(self.epoch, self.taken, count)
-        if not tables:
+        if not columns:
             wanted = np.zeros(len(rows), bool)
             own = self._wanted(size, count)
             wanted[: count * size] = True if own is None else own
-            tables = self._gatherable(self._table.read(rows, None if wanted.all() else wanted))
+            columns = self._gatherable(self._table.read(rows, None if wanted.all() else wanted))
             rows = np.arange(len(rows))
-        order = tf.constant(rows.reshape(window, size))
-        spec = tf.TensorSpec([], tf.int64)
-        return Cursor(self._start, spec, self._gather, [order, *tables], count)
+        return Window(rows.reshape(window, size), count, columns, self._table.pack)
 
     def advance(self, count: int, value: Any = None, more: bool = True) -> None:
         self.taken += count
         self.between_epochs = self.taken == self.length
 
-    def _gather(self, step: Callable, index: tf.Tensor, tables: Sequence) -> tuple:
-        order, *columns = tables
-        rows = tf.gather(order, index)
-        parts = [tf.gather(column, rows) for column in columns]
-        return step(self._table.pack([*map(_from_words, parts, self._first_row)])), index + 1, True
-
-    def _gatherable(self, columns: list[tf.Tensor]) -> list[tf.Tensor]:
-        return [*map(_as_words, columns)] if _has_gpu() else columns
+    def _gatherable(self, columns: list[Any]) -> list[Any]:
+        return columns
 
     @functools.cached_property
-    def _on_device(self) -> list[tf.Tensor]:
-        """A copy of the columns, or nothing if they stay on the host."""
+    def _whole(self) -> list[Any]:
+        """All of the columns, or nothing if they stay on the host."""
         table = self._table
-        if table.is_mapped or self._own_rows or table.rows * table.row_bytes > DEVICE_BYTES:
-            return []
-        try:
-            return [tf.identity(column) for column in self._gatherable(table.whole())]
-        except (tf.errors.ResourceExhaustedError, tf.errors.InternalError):  # The device is full.
-            return []
+        stay = table.is_mapped or self._own_rows or table.rows * table.row_bytes > DEVICE_BYTES
+        return [] if stay else self._for_device()
+
+    def _for_device(self) -> list[Any]:
+        return self._table.whole()
 
     def _wanted(self, size: int, count: int) -> np.ndarray | None:
         """A mask of this process's rows in `count` batches. None means all of them."""
@@ -130,31 +118,6 @@ class ArraySource(Source):
         names = [name for name, x in now["digests"].items() if x != notes["digests"].get(name)]
         names = [name for name in names if self._table.columns[name].dtype.kind not in "OSTU"]
         return f"{names[0]} has changed" if names else ""
-
-
-def _has_gpu() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
-
-
-def _as_words(column: tf.Tensor) -> tf.Tensor:
-    """Packs a column of integers into rows of int64, padded with zeros.
-
-    A GPU has no kernel that gathers small or unsigned integers, and TensorFlow keeps int32 on the
-    host. Either way, each step would copy the whole table from one device to the other.
-    """
-    if not column.dtype.is_integer or column.dtype == tf.int64 or not column.shape.num_elements():
-        return column
-    rows = np.asarray(column).reshape(len(column), -1).view(np.uint8)
-    return tf.constant(np.pad(rows, [(0, 0), (0, -rows.shape[1] % 8)]).view(np.int64))
-
-
-def _from_words(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """The inverse of `_as_words`, for some rows of the column."""
-    if rows.dtype == like.dtype:
-        return rows
-    count, shape = rows.shape[0], like.shape[1:]
-    values = tf.reshape(tf.bitcast(rows, like.dtype), [count, -1])
-    return tf.reshape(values[:, : shape.num_elements()], [count, *shape])
 
 
 class EmptySource(Source):

@@ -12,13 +12,14 @@ import tensorflow as tf
 
 from trainers import op_seeds
 from trainers.graph_digest import graph_digest
-from trainers.graphs import Ops, is_generator_state, stateful_draws, written_variables
-from trainers.randomness import Randomness
+from trainers.graphs import Ops, stateful_draws, written_variables
 from trainers.sources import tf_internals
 from trainers.sources.description import name_of_capture
 from trainers.sources.pipeline import Stage
 from trainers.sources.reach import Reach
 from trainers.tf_internals import forget_traces
+from trainers.tf_randomness import TensorFlowRandomness
+from trainers.variables import is_generator_state
 
 
 def seeded_map(stage: Stage, source: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
@@ -62,7 +63,7 @@ def _without_stateful_ops(wrapper: Any) -> Any:
     ):
         return None
     forget()
-    with Randomness(0, None).tracing():
+    with TensorFlowRandomness(0, None).tracing():
         seeded = tf_internals.traced_again(wrapper, op_seeds.STEP)
     forget()
     return None if stateful_draws(Ops(seeded.function.graph).used_types) else seeded

@@ -55,8 +55,15 @@ def _generators(value: Any) -> list:
     if is_a(value, "tensorflow.random.Generator"):
         return [value.state]
     if is_a(value, "keras.random.SeedGenerator"):
-        return [value.state.value]
+        return [_assignable(value.state)]
     if is_a(value, "keras.Layer"):
         weights = {id(weight) for weight in value.weights}
-        return [v.value for v in value.variables if id(v) not in weights and "seed" in v.name]
+        return [
+            _assignable(v) for v in value.variables if id(v) not in weights and "seed" in v.name
+        ]
     return [value] if is_generator(value) else []
+
+
+def _assignable(variable: Any) -> Any:
+    """The tf.Variable behind a Keras variable, or on another backend that one itself."""
+    return variable.value if is_a(variable.value, "tensorflow.Variable") else variable

@@ -27,8 +27,8 @@ def test_a_model_that_cannot_be_fitted_is_refused(monkeypatch):
     with pytest.raises(TypeError, match="give a Keras 3 model first"):
         fit(X, Y)
     model = classifier()
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
-    with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow"):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "numpy")
+    with pytest.raises(ValueError, match="cannot train on 'numpy'; set KERAS_BACKEND"):
         fit(model, X, Y)
 
 

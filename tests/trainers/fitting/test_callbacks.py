@@ -25,7 +25,7 @@ from tests.trainers.fitting.problems import (
     our_fit,
 )
 from trainers import ChangedError, NonFiniteError, TrainingError
-from trainers.engine.engine import Engine
+from trainers.stepper import Stepper
 
 DATA = {"x": X, "y": Y, "batch_size": 8, "validation_data": VALIDATION}
 pytestmark = pytest.mark.filterwarnings("error::trainers.ResumeWarning")
@@ -65,14 +65,14 @@ def test_a_callback_gets_the_calls_and_logs_that_keras_gives_it(group):
 
 
 def test_steps_run_in_blocks_unless_a_callback_wants_each(tmp_path, monkeypatch):
-    counts, run = [], Engine.run
-    monkeypatch.setattr(Engine, "run", lambda *args: counts.append(args[-1]) or run(*args))
+    counts, run = [], Stepper.blocks
+    monkeypatch.setattr(Stepper, "blocks", lambda *args: counts.append(args[-1]) or run(*args))
     idle = [
         callbacks.ModelCheckpoint(tmp_path / "last.weights.h5", save_weights_only=True),
         callbacks.TensorBoard(tmp_path / "board", write_graph=False),
     ]
     our_fit(classifier(), x=X, y=Y, batch_size=1, epochs=2, verbose=1, callbacks=idle)
-    assert len(counts) < 30
+    assert 0 < len(counts) < 30
 
 
 def everything(folder):

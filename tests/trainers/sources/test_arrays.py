@@ -12,7 +12,7 @@ from tests.support.toy import ROWS, shuffled, toy, weights
 from tests.trainers.sources.reading import Heard
 from trainers import ChangedError, Evaluator, Trainer, set_seed
 from trainers.run import schedule
-from trainers.sources import indexed, open_source
+from trainers.sources import indexed, open_source, tensors
 from trainers.sources.arrays import Arrays
 from trainers.testing import assert_resumable
 
@@ -125,7 +125,7 @@ def test_a_gpu_has_a_kernel_for_each_table_that_it_gathers_from(device_bytes, mo
 
     if not (possible := types_on_a_gpu("GatherV2") - {tf.int32}):  # int32 lies on the host.
         pytest.skip("this build of TensorFlow has no kernels for GPUs")
-    monkeypatch.setattr(indexed, "_has_gpu", lambda: True)
+    monkeypatch.setattr(tensors, "_has_gpu", lambda: True)
     monkeypatch.setattr(indexed, "DEVICE_BYTES", device_bytes)
     source = open_source(Arrays(integer_columns(), 2), 0, Heard())
     source.prepare()
@@ -141,7 +141,7 @@ def test_a_gpu_has_a_kernel_for_each_table_that_it_gathers_from(device_bytes, mo
 
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 def test_integers_that_are_packed_for_a_gpu_come_back_bit_for_bit(xla, monkeypatch):
-    monkeypatch.setattr(indexed, "_has_gpu", lambda: True)
+    monkeypatch.setattr(tensors, "_has_gpu", lambda: True)
     source = open_source(Arrays(integer_columns(), 2), 0, Heard())
     expected, cursor = source.peek(), source.cursor(2)
     apply = tf.function(
@@ -226,7 +226,7 @@ def test_a_memory_map_of_a_terabyte_is_read_by_the_batch(tmp_path):
 
 def test_a_worker_reads_only_its_own_rows():
     ids = np.arange(1, 11)
-    source = indexed.ArraySource(
+    source = tensors.TensorSource(
         Arrays(ids, 4, shuffle=False), 0, None, lambda size: slice(size // 2, size)
     )
     source.prepare()

@@ -1,0 +1,65 @@
+"""`fit` on PyTorch: Keras's own step, a batch at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import torch
+
+from trainers.engine.engine import Engine
+from trainers.fitting.backends import Backend
+from trainers.fitting.steps import Logs, Step
+from trainers.randomness import Randomness
+
+
+class TorchBackend(Backend):
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(model)
+        if torch.distributed.is_initialized():
+            raise ValueError("On PyTorch, fit trains in one process; under torchrun, use Run.")
+        self.mode = "compiled" if model.jit_compile and not model.run_eagerly else "eager"
+
+    def environment(self, replicas: int) -> dict[str, Any]:
+        gpus = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+        own = {"torch": str(torch.__version__), "threads": torch.get_num_threads()}
+        return super().environment(replicas) | own | {"gpus": list(gpus)}
+
+    def step(self, *, trains: bool) -> Step:
+        model = self._model
+        (model.make_train_function if trains else model.make_test_function)(force=True)
+        function = model.train_function if trains else model.test_function
+
+        def call(batch: Any) -> Logs:
+            if model.training != trains:
+                model.train(trains)
+            return function([keras.tree.map_structure(_as_tensor, batch)])
+
+        return Step(model, model.train_step if trains else model.test_step, call)
+
+    def engine(self, step: Step, seed: int) -> Engine:
+        return _Engine(step.function, Randomness(seed))
+
+    def rest(self) -> None:
+        self._model.eval()
+
+    def drop_scratch(self) -> None:
+        """A checkpoint holds gradients, but Keras's own step starts without them."""
+        if type(self._model).train_step is keras.Model.train_step:
+            self._model.zero_grad()
+
+
+class _Engine(Engine):
+    def problems(self) -> Iterator[str]:
+        if torch.cuda.is_initialized() and not torch.are_deterministic_algorithms_enabled():
+            yield (
+                "A GPU's kernels round differently from run to run, so no resume is exact. Call "
+                "torch.use_deterministic_algorithms(True) before training."
+            )
+
+
+def _as_tensor(part: Any) -> Any:
+    """As under Keras, a loader's tensors stay as they are."""
+    return part if part is None or torch.is_tensor(part) else keras.ops.convert_to_tensor(part)
+
+
+BACKEND = TorchBackend

@@ -110,7 +110,7 @@ class Loop:
             stack.enter_context(stepper.running())
             stack.enter_context(run.opened(stepper.state, target, reopen))
             was_restored = stack.enter_context(self.starter.started())
-            for problem in stepper.engine.problems():
+            for problem in program.problems():
                 run.console.warn(problem)
             values = hyperparameters.read(stepper.inventory())
             stack.enter_context(run.checking_repeats(program.names, values))

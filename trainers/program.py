@@ -1,6 +1,7 @@
 """What the Trainer and `fit` each give the loop."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from checkpointing.internal import Inventory
@@ -23,6 +24,9 @@ class Program(Protocol):
     @property
     def has_diverged(self) -> bool:
         """Whether a result was not finite, so that the state must not be saved any more."""
+
+    def problems(self) -> Iterator[str]:
+        """A warning for whatever on this machine keeps a resume from being exact."""
 
     def describe(self) -> Description:
         """The user's code and data, as they are now."""

@@ -276,6 +276,9 @@ class TrainerProgram:
     def _own_state(self) -> dict[str, Any]:
         return {"hooks": self.observers.hook_states(), "metrics": self._metrics.compiled}
 
+    def problems(self) -> Iterator[str]:
+        return machine.problems()
+
     def follow(self) -> None:
         if self._run.checkpoints.folder:
             self.observers.follow(self._script.steering_hooks.values())

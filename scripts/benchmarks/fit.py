@@ -1,9 +1,10 @@
 """Times `trainers.fit`, with logging and saving on, beside Keras's own `fit`, which has neither.
 
-    scripts/benchmark fit [--repeats 3] [--only linear mlp mnist]
+    scripts/benchmark fit [--repeats 3] [--only linear mlp mnist] [--backends tensorflow jax torch]
 
 Each contender trains the same compiled model on the same shuffled arrays. They take turns within
-each repeat, and times are medians; Keras's slow default runs once on the small models. The first
+each repeat, and times are medians; on TensorFlow, Keras's slow default runs once on the small
+models. The first
 epoch, which traces, is shown apart. The rest is timed until the call returns, so it includes the
 shuffles, the callbacks and the saves.
 """
@@ -13,6 +14,9 @@ import collections
 import contextlib
 import functools
 import io
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,12 +29,16 @@ from trainers.fitting import fit
 from trainers.models import mnist
 
 DEFAULT = "`model.fit`"
-KERAS_SETTINGS = {
-    DEFAULT: {},
-    "`model.fit`, 100 steps a call": {"steps_per_execution": 100},
-    "`model.fit`, 100 steps a call, XLA": {"steps_per_execution": 100, "jit_compile": True},
-}
-OUR_SETTINGS = {"`fit`": {}, "`fit`, XLA": {"jit_compile": True}}
+BACKEND = keras.backend.backend()
+KERAS_SETTINGS = {DEFAULT: {}, "`model.fit`, 100 steps a call": {"steps_per_execution": 100}}
+OUR_SETTINGS: dict[str, dict] = {"`fit`": {}}
+if BACKEND == "tensorflow":  # JAX compiles by default, and PyTorch is timed without its compiler.
+    KERAS_SETTINGS["`model.fit`, 100 steps a call, XLA"] = {
+        "steps_per_execution": 100,
+        "jit_compile": True,
+    }
+    OUR_SETTINGS["`fit`, XLA"] = {"jit_compile": True}
+ROWS = 64_000 if BACKEND == "torch" else 320_000
 
 
 def problem(name: str) -> tuple[Callable[[dict], keras.Model], np.ndarray, np.ndarray, int]:
@@ -51,7 +59,7 @@ def problem(name: str) -> tuple[Callable[[dict], keras.Model], np.ndarray, np.nd
 
     if name == "mnist":
         return compiled, rng.random((4000, 28, 28), np.float32), rng.integers(10, size=4000), 100
-    x = rng.standard_normal((320_000, 32), np.float32)
+    x = rng.standard_normal((ROWS, 32), np.float32)
     return compiled, x, x[:, :1] + x[:, 1:2], 64
 
 
@@ -78,7 +86,8 @@ def measure(name: str, repeats: int, folder: str) -> None:
     for repeat in range(repeats):
         for label, options in (KERAS_SETTINGS | OUR_SETTINGS).items():
             # On a CPU, XLA's convolutions take many times as long.
-            skipped = options.get("jit_compile") if name == "mnist" else repeat and label == DEFAULT
+            is_slow = repeat and label == DEFAULT and BACKEND == "tensorflow"
+            skipped = options.get("jit_compile") if name == "mnist" else is_slow
             if not skipped:
                 model = compiled(options)
                 ours = functools.partial(fit, model, logdir=tempfile.mkdtemp(dir=folder))
@@ -101,7 +110,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
+    backends = ["tensorflow", "jax", "torch"]
+    parser.add_argument("--backends", nargs="+", choices=backends, default=backends)
     args = parser.parse_args()
+    if args.backends != [BACKEND]:  # Keras chooses its backend once in a process.
+        for backend in args.backends:
+            command = [sys.executable, *sys.orig_argv[1:], "--backends", backend]
+            subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
+        return
+    print(f"\nKeras on {BACKEND}:\n")
     print(
         "| Model | Call | First epoch, s | µs a step | Against the default | Against the fastest |"
     )

@@ -1,7 +1,7 @@
 """Runs training steps one at a time. The engines of TensorFlow and JAX add compiled loops."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from checkpointing.internal import Inventory
@@ -42,10 +42,6 @@ class Engine:
     def digest(self, inventory: Inventory) -> str | None:
         """That of the latest trace, unless it runs Python, whose code no graph shows."""
         return None
-
-    def problems(self) -> Iterable[str]:
-        """A warning for whatever on this machine keeps a resume from being exact."""
-        return ()
 
     def watch_next_step(self, context: contextlib.AbstractContextManager) -> None:
         """Has the next step run by itself, inside `context`."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -71,14 +70,6 @@ class JaxEngine(Engine):
 
     def digest(self, inventory: Inventory) -> str | None:
         return self._digest
-
-    def problems(self) -> Iterator[str]:
-        flags = os.environ.get("XLA_FLAGS", "")
-        if jax.default_backend() == "gpu" and "xla_gpu_deterministic_ops=true" not in flags:
-            yield (
-                "A GPU's kernels round differently from run to run, so no resume is exact. Set "
-                "XLA_FLAGS=--xla_gpu_deterministic_ops=true."
-            )
 
     def run(self, source: Batches, first: int, count: int) -> Iterator[Block]:
         assert isinstance(source, Source)

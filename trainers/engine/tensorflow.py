@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from checkpointing.internal import Inventory
-from trainers.checks import machine
 from trainers.engine.blocks import CompiledLoop
 from trainers.engine.engine import Block, Engine, Scope
 from trainers.engine.placement import Placement
@@ -94,9 +93,6 @@ class TensorFlowEngine(Engine):
         keyed = [*inventory.variables.items(), *(("own", variable) for variable in own)]
         keys = {id(copy.handle): key for key, variable in keyed for copy in components(variable)}
         return graph_digest(self.function, lambda x: keys.get(id(x)) or name_of_capture(x))
-
-    def problems(self) -> Iterator[str]:
-        return machine.problems()
 
     def run(self, source: Batches, first: int, count: int) -> Iterator[Block]:
         count = int(min(count, source.room))

@@ -16,7 +16,7 @@ class Board:
     """Takes over the writers of one callback.
 
     Args:
-        step: The backend's `step_number`.
+        step: The backend's `step_tensor`.
         name: Tells this run's files from those of others in the callback's folder.
     """
 

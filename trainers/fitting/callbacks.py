@@ -72,7 +72,7 @@ class Callbacks:
     Args:
         folder: The run's folder, if this process writes it.
         steering: Those that can change the training.
-        step: The backend's `step_number`.
+        step: The backend's `step_tensor`.
 
     Attributes:
         want_train_batches: Some callback must be called around each training batch.

@@ -19,8 +19,6 @@ from keras.src.trainers.data_adapters import (
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils.python_utils import pythonify_logs
 
-from trainers.frameworks import is_a
-
 __all__ = ["get_data_adapter", "pythonify_logs"]
 
 train_validation_split = array_slicing.train_validation_split
@@ -53,9 +51,7 @@ def is_of_arrays(adapter: Any) -> bool:
 
 
 def first_batch(adapter: Any, x: Any) -> Any:
-    """That of an adapter of `x`, or its specs. No thread is left reading."""
-    if is_a(x, "tensorflow.data.Dataset"):
-        return adapter.get_tf_dataset().element_spec
+    """That of an adapter of `x`. No thread is left reading."""
     if isinstance(x, keras.utils.PyDataset):
         return adapter._standardize_batch(x[0])
     return next(iter(adapter.get_numpy_iterator()))

@@ -44,6 +44,7 @@ class FitProgram:
     def __init__(self, model: keras.Model, plan: Plan, run: Run, backend: Backend) -> None:
         assert isinstance(run.source, KerasEpochs)
         self._model, self._plan, self._run, self._source = model, plan, run, run.source
+        backend.build_early(plan.data.spec)
         self._backend, self._step = backend, backend.step(trains=True)
         others = [
             model.train_step,
@@ -53,7 +54,7 @@ class FitProgram:
         if run.source.places and Reach(*others).uses_global_generators:
             run.source.take_turns()
         run.source.skip_orders(plan.call.first_step)
-        self._state = {"model": model, "optimizer": model.optimizer, "outside": []}
+        self._state: dict[str, Any] = {"model": model, "optimizer": model.optimizer, "outside": []}
         own_state = {"metrics": CompiledMetrics(model)}
         self.stepper = backend.stepper(self._step, self._state, own_state.copy, run)
         self._validation = plan.validation and Validation(model, plan.validation, run, backend)
@@ -65,7 +66,7 @@ class FitProgram:
             params,
             run.folder,
             plan.steering.values(),
-            backend.step_number(run),
+            backend.step_tensor,
         )
         self._curves = curves.Curves(self._state, run.writer, run.eval_writer)
         self.script_random = random.getstate()
@@ -78,6 +79,9 @@ class FitProgram:
         run.progress.step = plan.call.first_step
 
     # Starting and saving.
+
+    def problems(self) -> Iterator[str]:
+        return self._backend.problems()
 
     def describe(self) -> Description:
         return self._plan.describe()
@@ -117,7 +121,7 @@ class FitProgram:
         """Layers that are made only now take their seeds from where they would under Keras."""
         ours = random.getstate()
         random.setstate(self.script_random)
-        self._backend.build(self._source)
+        self._backend.build(self._step, self._source, self._state["outside"])
         if not self._is_traced:
             self.script_random = random.getstate()
         self._is_traced = self.stepper.engine.is_compiled

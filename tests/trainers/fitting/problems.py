@@ -4,12 +4,16 @@ import warnings
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 
 from summaries import read_run
 from trainers import set_seed
 from trainers.fitting import fit
+
+BACKEND = keras.backend.backend()
+only_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="It is TensorFlow's own.")
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(44, 4))
@@ -27,7 +31,33 @@ def classifier(optimizer="sgd", *hidden, **options):
 
 
 def dropout():
-    return layers.Dropout(0.3)
+    """Without a seed, PyTorch's backend draws from the global generator, which `fit` seeds."""
+    return layers.Dropout(0.3, seed=7 if BACKEND == "torch" else None)
+
+
+def needs(*backends):
+    if BACKEND not in backends:
+        pytest.skip(f"Keras cannot do the job itself on {BACKEND}.")
+
+
+def variable(value):
+    """One that is no part of a model."""
+    return tf.Variable(value) if BACKEND == "tensorflow" else keras.Variable(value, trainable=False)
+
+
+class Stepping:
+    """Gives a model the `train_step` of its backend, which calls `advance(batch)` for the logs."""
+
+    def train_step(self, *arguments):
+        if BACKEND != "jax":
+            return self.advance(arguments[0])
+        state, batch = arguments
+        groups = self.trainable_variables, self.non_trainable_variables
+        groups += self.optimizer.variables, self.metrics_variables
+        pairs = list(zip(*map(keras.tree.flatten, (groups, state)), strict=True))
+        with keras.StatelessScope(pairs) as scope:
+            logs = self.advance(batch)
+        return logs, tuple([*map(scope.get_current_value, group)] for group in groups)
 
 
 def dataset(x=X, y=Y):

@@ -9,7 +9,6 @@ import types
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import callbacks
 
 from tests.trainers.fitting.problems import (
@@ -23,6 +22,7 @@ from tests.trainers.fitting.problems import (
     classifier,
     keras_fit,
     our_fit,
+    variable,
 )
 from trainers import ChangedError, NonFiniteError, TrainingError
 from trainers.stepper import Stepper
@@ -181,7 +181,7 @@ class Noise(callbacks.Callback):
         self.seen.batches += 1
         self.log.debug("batch %d", batch)
         self.recent.append(logs["loss"])
-        self.by_epoch[self.epoch].append((batch, tf.constant(1.0)))
+        self.by_epoch[self.epoch].append((batch, keras.ops.ones(())))
         self.total += self.rng.normal(size=3) + np.random.normal() + self.first_bias
         self.model.weights[1].assign_add(self.settings.scale * self.total * np.mean(self.recent))
 
@@ -205,8 +205,8 @@ class SavedDoubling(Doubling):
 
 def test_a_users_callback_is_saved_by_its_state_dict_or_its_attributes(tmp_path):
     def train(name, *more, scale=0.01):
-        model, strength = classifier(), tf.Variable(0.0)
-        model.compile("sgd", lambda y, p: tf.reduce_mean(p[:, 0] ** 2) * strength)
+        model, strength = classifier(), variable(0.0)
+        model.compile("sgd", lambda y, p: keras.ops.mean(p[:, 0] ** 2) * strength)
         noise = Noise(scale, strength)
         arguments = {"epochs": 3, "logdir": tmp_path / name, "save_every": 4, "batch_size": 8}
         return our_fit(

@@ -11,6 +11,7 @@ from keras.callbacks import Callback, ModelCheckpoint, TensorBoard
 
 from summaries import read_run
 from tests.trainers.fitting.problems import (
+    BACKEND,
     VALIDATION,
     Crash,
     CrashAt,
@@ -125,7 +126,7 @@ def test_a_run_from_elsewhere_removes_no_file_that_the_script_does_not_name(move
 def test_the_curves_of_the_tensorboard_callback_show_each_step_once(save_every, move_to):
     class Logging(keras.Layer):
         def call(self, x, training=False):
-            if training:
+            if training and BACKEND == "tensorflow":
                 tf.summary.scalar("inside", tf.reduce_sum(x))
             return x
 
@@ -169,5 +170,5 @@ def test_the_curves_of_the_tensorboard_callback_show_each_step_once(save_every, 
         script(CrashAt("on_train_batch_end", 15))
 
     assert script() == whole
-    assert whole["train/inside"][0] == [*range(2, 19, 2)]
+    assert BACKEND != "tensorflow" or whole["train/inside"][0] == [*range(2, 19, 2)]
     assert whole["validation/epoch_loss"][0] == [0, 1, 2]

@@ -23,6 +23,8 @@ from tests.trainers.fitting.problems import (
     classifier,
     dataset,
     keras_fit,
+    needs,
+    only_tensorflow,
     our_fit,
 )
 from trainers import ChangedError, NonFiniteError, TrainingError, set_seed
@@ -53,7 +55,7 @@ def regressor(loss="mse", optimizer="sgd", inputs=None, **options):
 
 def infinite_for_a_batch():
     def loss(target, guess):
-        return (target - guess[:, 0]) ** 2 + tf.where(target > 5, np.inf, 0)
+        return (target - guess[:, 0]) ** 2 + keras.ops.where(target > 5, np.inf, 0)
 
     return regressor(loss), {"x": X, "y": np.where(np.arange(44) == 9, 9.0, Y), "batch_size": 8}
 
@@ -67,7 +69,8 @@ def static_batch_size():
     needs_newer_keras()
 
     def loss(target, guess):
-        return tf.reshape(guess, [guess.shape[0] * 1]) ** 2 + tf.zeros(len(range(guess.shape[0])))
+        rows = len(range(guess.shape[0]))
+        return keras.ops.reshape(guess, [rows]) ** 2 + keras.ops.zeros(rows)
 
     data = dataset(X[:40], Y[:40]).batch(8)
     return regressor(loss), {"x": data, "validation_data": data}
@@ -95,6 +98,7 @@ def optional_input():
 
 def sparse(kind, generates):
     def make():
+        needs("tensorflow", "jax")
         convert = tf.sparse.from_dense
         if kind == "scipy":
             convert = pytest.importorskip("scipy.sparse").csr_matrix
@@ -162,6 +166,7 @@ def test_weights_that_go_bad_still_stop_the_run():
         our_fit(regressor(), x=np.where(np.arange(44)[:, None] == 9, np.nan, X), y=Y, batch_size=8)
 
 
+@only_tensorflow
 def test_a_step_may_shuffle_under_xla(tmp_path):
     class Mixup(keras.Sequential):
         def train_step(self, data):

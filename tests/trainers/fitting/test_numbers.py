@@ -18,6 +18,7 @@ from tests.trainers.fitting.problems import (
     dropout,
     endless,
     keras_fit,
+    needs,
     our_fit,
 )
 from trainers import set_seed
@@ -79,6 +80,7 @@ class Autoencoder(keras.Model):
 
 
 def own_step():
+    needs("tensorflow")  # test_backends.py has one for each of the others.
     set_seed(1)
     model = Autoencoder()
     model.compile("sgd")
@@ -88,7 +90,7 @@ def own_step():
 def own_loss():
     class Penalized(keras.Sequential):
         def compute_loss(self, x, y, y_pred, sample_weight=None):
-            return tf.reduce_mean(tf.abs(y_pred - x[:, :1])) + sum(self.losses)
+            return keras.ops.mean(abs(y_pred - x[:, :1])) + sum(self.losses)
 
     set_seed(1)
     model = Penalized([layers.Dense(1, kernel_regularizer="l2")])
@@ -127,6 +129,7 @@ def torch_loader():
 
 
 def sparse_matrix():
+    needs("tensorflow", "jax")
     sparse = pytest.importorskip("scipy.sparse")
     set_seed(1)
     model = keras.Sequential([keras.Input([4], sparse=True), layers.Dense(1)])
@@ -135,6 +138,7 @@ def sparse_matrix():
 
 
 def strings():
+    needs("tensorflow")
     set_seed(1)
     lookup = layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
     model = keras.Sequential([keras.Input([1], dtype="string"), lookup, layers.Dense(1)])
@@ -160,6 +164,11 @@ def compiled(**options):
 
 def fed(x, validation_data=None, **more):
     return classifier(), {"x": x, "validation_data": validation_data, **more}
+
+
+def workers():
+    needs("tensorflow")  # Elsewhere, Keras's own order depends on what it has read to build.
+    return fed(Sequence(workers=2), Sequence(*VALIDATION, workers=2))
 
 
 QUICK = [regularized_with_validation_split, endless_dataset, two_inputs_and_outputs, own_step]
@@ -190,7 +199,7 @@ SLOW = {
     "class_weight": lambda: fed(dataset().batch(8), dataset().batch(7), class_weight=WEIGHTS),
     "unknown_length": lambda: fed(dataset().filter(lambda x, y: y > 0).batch(8)),
     "py_dataset": lambda: fed(Sequence(), Sequence(), class_weight=WEIGHTS, validation_steps=2),
-    "workers": lambda: fed(Sequence(workers=2), Sequence(*VALIDATION, workers=2)),
+    "workers": workers,
     # Keras drops what it has read ahead of a validation, so each of its batches is the same.
     "generator": lambda: fed(endless(), endless(X[:8]), steps_per_epoch=4, validation_steps=2),
     "finite_generator": lambda: fed((batch for batch in batches()), epochs=1),

@@ -13,10 +13,12 @@ from checkpointing import Checkpoint, Keep
 from summaries import read_events, read_run
 from tests.support.jobs import exit_code, forked
 from tests.trainers.fitting.problems import (
+    BACKEND,
     VALIDATION,
     Crash,
     CrashAt,
     Sequence,
+    Stepping,
     X,
     Y,
     assert_same,
@@ -193,8 +195,11 @@ def test_a_phase_waits_for_the_one_whose_time_ran_out(tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", ["arrays", slow("dataset"), slow("py_dataset")])
 def test_each_epoch_of_each_call_has_its_own_order(kind):
-    class Hashing(keras.Model):
-        def train_step(self, data):
+    class Hashing(Stepping, keras.Model):
+        def call(self, x):
+            return x
+
+        def advance(self, data):
             self.order.assign(self.order * 0.5 + keras.ops.cast(data[0][0, 0], "float32"))
             return {"order": self.order.value}
 
@@ -221,7 +226,7 @@ def test_the_run_has_curves_a_graph_and_its_best_checkpoint(tmp_path):
     rates = read_run(tmp_path / "train").scalars("learning_rate")
     np.testing.assert_allclose(rates.values, 0.5 - 0.5 * rates.steps / 24, atol=1e-6)
     events = [event for file in (tmp_path / "train").glob("events*") for event in read_events(file)]
-    assert any(b"Softmax" in event.graph_def for event in events)
+    assert any(b"Softmax" in event.graph_def for event in events) == (BACKEND == "tensorflow")
     assert Checkpoint.open(tmp_path, "best").step == 12 * (1 + np.argmin(history["val_loss"]))
 
     with pytest.raises(TrainingError, match="batch_size was 8 and is now 4"):

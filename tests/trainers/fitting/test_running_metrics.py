@@ -7,10 +7,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.trainers.fitting.problems import X, Y, classifier, curves, dataset, keras_fit
+from tests.trainers.fitting.problems import (
+    X,
+    Y,
+    classifier,
+    curves,
+    dataset,
+    keras_fit,
+    only_tensorflow,
+)
 from trainers import Evaluator, Trainer
 
 DATA = dataset().batch(8)
+pytestmark = only_tensorflow
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.trainers.fitting.problems import (
     Crash,
     CrashAt,
     Sequence,
+    Stepping,
     X,
     Y,
     assert_close,
@@ -22,6 +23,7 @@ from tests.trainers.fitting.problems import (
     classifier,
     dataset,
     keras_fit,
+    only_tensorflow,
     our_fit,
 )
 from trainers import TrainingError
@@ -70,8 +72,8 @@ def test_a_number_that_a_callback_changes_takes_effect_and_is_saved(where, tmp_p
             def call(self, y, p):
                 return 0 * p[:, 0] + self.weight
 
-        class Model(keras.Sequential):
-            def train_step(self, batch):
+        class Model(Stepping, keras.Sequential):
+            def advance(self, batch):
                 return {"weight": weight}
 
         def double(epoch, logs):
@@ -215,6 +217,7 @@ def test_a_second_model_does_not_get_the_run_of_the_first(tmp_path):
     assert_same(trial(other, allow_changes=True), first)
 
 
+@only_tensorflow
 def test_a_model_with_a_ragged_input_is_trained(tmp_path):
     class Padding(keras.Layer):
         def call(self, x):

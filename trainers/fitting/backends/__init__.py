@@ -2,7 +2,7 @@
 
 import abc
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from trainers.engine.engine import Engine
 from trainers.engine.placement import Placement
 from trainers.fitting import keras_internals
 from trainers.fitting.steps import Step
+from trainers.frameworks import is_a
 from trainers.randomness import Randomness
 from trainers.run.environment import of_host
 from trainers.run.run import Run
@@ -31,9 +32,11 @@ class Backend(abc.ABC):
     Attributes:
         mode: How the steps run, as the run records it.
         arrays: The framework in whose tensors the data is read.
+        step_tensor: Holds the run's step for `tf.summary` in a layer, where that can work.
     """
 
     mode, arrays = "eager", "numpy"
+    step_tensor: Any = None
 
     def __init__(self, model: keras.Model) -> None:
         """Refuses a model that `fit` cannot train here."""
@@ -47,28 +50,37 @@ class Backend(abc.ABC):
         """Whatever outside the program can change the last bits of a result."""
         return of_host() | {"keras": keras.__version__, "backend": keras.backend.backend()}
 
+    @abc.abstractmethod
+    def problems(self) -> Iterator[str]:
+        """A warning for whatever on this machine keeps a resume from being exact."""
+
     def batch_spec(self, adapter: Any, x: Any) -> Any:
-        """What to build the model with, given Keras's adapter of the data `x`."""
-        return keras_internals.first_batch(adapter, x)
+        """What to build the model with, given Keras's adapter of the data `x`.
+
+        A `tf.data.Dataset` is not read for this, since its threads would draw ahead.
+        """
+        is_dataset = is_a(x, "tensorflow.data.Dataset")
+        return None if is_dataset else keras_internals.first_batch(adapter, x)
 
     def engine(self, step: Step, seed: int) -> Engine:
         return Engine(step.function, Randomness(seed))
 
     def stepper(self, step: Step, state: dict[str, Any], own_state: Callable, run: Run) -> Stepper:
-        """Builds the model first, as Keras does, and adds to the state what the step uses."""
-        keras_internals.build(self._model, run.source.batch_spec())
-        state["outside"] += self._outside_variables(step)
         engine, console = self.engine(step, run.settings["seed"]), run.console
         audit = Audit(run.source, console.warn, bool(run.checkpoints.folder))
         tracer = Tracer(step.function, engine, run.source, audit, run.writer, console)
         return Stepper(step.function, state, own_state, run, self.placement, engine, tracer)
 
-    def build(self, source: Source) -> None:  # noqa: B027
-        """Makes the variables that only a trace of the step makes."""
+    def build_early(self, spec: Any) -> None:
+        """Makes the variables before any callback is called, if Keras does."""
+        if spec is not None:
+            keras_internals.build(self._model, spec)
 
-    def step_number(self, run: Run) -> Any:
-        """The run's step, as `tf.summary` takes it."""
-        return lambda: run.progress.step
+    def build(self, step: Step, source: Source, outside: list) -> None:
+        """Makes the other variables. Adds those that the step uses beside the model to a list."""
+        keras_internals.build(self._model, source.example())
+        known = {*map(id, outside)}
+        outside += [x for x in self._outside_variables(step) if id(x) not in known]
 
     def write_graph(self, run: Run) -> None:  # noqa: B027
         """TensorBoard can draw only TensorFlow's."""

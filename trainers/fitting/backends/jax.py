@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,14 @@ class JaxBackend(Backend):
     def environment(self, replicas: int) -> dict[str, Any]:
         own = {"jax": jax.__version__, "devices": [x.device_kind for x in jax.local_devices()]}
         return super().environment(replicas) | own
+
+    def problems(self) -> Iterator[str]:
+        flags = os.environ.get("XLA_FLAGS", "")
+        if jax.default_backend() == "gpu" and "xla_gpu_deterministic_ops=true" not in flags:
+            yield (
+                "A GPU's kernels round differently from run to run, so no resume is exact. Set "
+                "XLA_FLAGS=--xla_gpu_deterministic_ops=true."
+            )
 
     def step(self, *, trains: bool) -> Step:
         model = self._model

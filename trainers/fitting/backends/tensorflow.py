@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -41,6 +41,9 @@ class TensorFlowBackend(Backend):
     def environment(self, replicas: int) -> dict[str, Any]:
         return machine.environment(replicas)
 
+    def problems(self) -> Iterator[str]:
+        return machine.problems()
+
     def batch_spec(self, adapter: Any, x: Any) -> Any:
         """For data that Python reads, the specs that its batches have in common."""
         if isinstance(x, tf.data.Dataset) or keras_internals.is_of_arrays(adapter):
@@ -74,11 +77,14 @@ class TensorFlowBackend(Backend):
         return TensorFlowEngine(placed, self.mode, placement, randomness)
 
     def stepper(self, step: Step, state: dict[str, Any], own_state: Callable, run: Run) -> Stepper:
-        self._outside = state["outside"]
         self._stepper = TensorFlowStepper(step.function, state, own_state, run, self.placement)
+        self.step_tensor = self._stepper.step_tensor
         return self._stepper
 
-    def build(self, source: Source) -> None:
+    def build_early(self, spec: Any) -> None:
+        """Keras leaves it to the first trace here."""
+
+    def build(self, step: Step, source: Source, outside: list) -> None:
         model, stepper, spec = self._model, self._stepper, source.batch_spec()
         is_plain = type(model).train_step is keras.Model.train_step
         if self.placement.replicas > 1 or (model.run_eagerly and is_plain):
@@ -88,7 +94,7 @@ class TensorFlowBackend(Backend):
             with contextlib.suppress(TrainingError):  # It may change variables outside.
                 stepper.prepare()
             self._graph, _ = stepper.engine.trace(source)
-            self._outside += self._used_outside(self._graph)
+            outside += self._used_outside(self._graph)
 
     def _used_outside(self, graph: tf.Graph) -> list[tf.Variable]:
         """What the step uses beside the model, such as a weight in a loss function."""
@@ -98,9 +104,6 @@ class TensorFlowBackend(Backend):
         # In the order of their first use, since that of `graph.variables` is random.
         handles = [id(outer) for outer, _ in graph.captures if id(outer) not in known]
         return [owners[handle] for handle in handles if handle in owners]
-
-    def step_number(self, run: Run) -> tf.Variable:
-        return self._stepper.step_tensor
 
     def write_graph(self, run: Run) -> None:
         """That of the model if it knows its inputs, else that of the whole compiled step."""

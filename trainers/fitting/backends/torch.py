@@ -6,10 +6,8 @@ from typing import Any
 import keras
 import torch
 
-from trainers.engine.engine import Engine
 from trainers.fitting.backends import Backend
 from trainers.fitting.steps import Logs, Step
-from trainers.randomness import Randomness
 
 
 class TorchBackend(Backend):
@@ -24,6 +22,13 @@ class TorchBackend(Backend):
         own = {"torch": str(torch.__version__), "threads": torch.get_num_threads()}
         return super().environment(replicas) | own | {"gpus": list(gpus)}
 
+    def problems(self) -> Iterator[str]:
+        if torch.cuda.is_initialized() and not torch.are_deterministic_algorithms_enabled():
+            yield (
+                "A GPU's kernels round differently from run to run, so no resume is exact. Call "
+                "torch.use_deterministic_algorithms(True) before training."
+            )
+
     def step(self, *, trains: bool) -> Step:
         model = self._model
         (model.make_train_function if trains else model.make_test_function)(force=True)
@@ -36,9 +41,6 @@ class TorchBackend(Backend):
 
         return Step(model, model.train_step if trains else model.test_step, call)
 
-    def engine(self, step: Step, seed: int) -> Engine:
-        return _Engine(step.function, Randomness(seed))
-
     def rest(self) -> None:
         self._model.eval()
 
@@ -46,15 +48,6 @@ class TorchBackend(Backend):
         """A checkpoint holds gradients, but Keras's own step starts without them."""
         if type(self._model).train_step is keras.Model.train_step:
             self._model.zero_grad()
-
-
-class _Engine(Engine):
-    def problems(self) -> Iterator[str]:
-        if torch.cuda.is_initialized() and not torch.are_deterministic_algorithms_enabled():
-            yield (
-                "A GPU's kernels round differently from run to run, so no resume is exact. Call "
-                "torch.use_deterministic_algorithms(True) before training."
-            )
 
 
 def _as_tensor(part: Any) -> Any:

@@ -6,6 +6,7 @@ from checkpointing.format.keys import join as join_key
 from checkpointing.keep import ENDS_STAGE, NEEDS_STEP, metric_mode, mode_by_name
 from checkpointing.listing import recorded_ranking
 from checkpointing.manager import accept_new_parts
+from checkpointing.state.copies import differing_objects, digest_objects, load_objects
 from checkpointing.state.inventory import Inventory
 from checkpointing.state.kinds import is_state
 from checkpointing.state.packing import pack, unpack
@@ -21,10 +22,13 @@ __all__ = [
     "Snapshot",
     "accept_new_parts",
     "despite_pruning",
+    "differing_objects",
+    "digest_objects",
     "documents",
     "is_plain",
     "is_state",
     "join_key",
+    "load_objects",
     "metric_mode",
     "mode_by_name",
     "pack",

@@ -24,6 +24,7 @@ PYTHON_AND_NUMPY = (random, np.random)
 
 _TENSORFLOWS_DEFAULT_SEED = 87654321
 _sources = contextvars.ContextVar[tuple[Source, ...]]("sources being read", default=())
+_ranks: dict[int, int] = {}  # This process's rank, by the id of each generator that is `apart`.
 
 
 def set_seed(seed: int) -> None:
@@ -34,7 +35,8 @@ def set_seed(seed: int) -> None:
     """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise ValueError(f"The seed is {seed!r}; give a whole number from 0 to {2**32 - 1}.")
-    seed_generators(seed := operator.index(seed), PYTHON_AND_NUMPY)
+    random.seed(seed := operator.index(seed))
+    np.random.seed(seed)
     if frameworks.current() == "tensorflow" or "keras" in sys.modules:
         import keras  # The program may import it only after this call, and it must be seeded then.
 
@@ -69,7 +71,25 @@ def seed_generators(seed: int, generators: Iterable) -> None:
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
         else:
-            (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+            own = seed_for(generator, seed) if _ranks else seed
+            (getattr(generator, "manual_seed", None) or generator.seed)(own)
+
+
+def seed_for(generator: Any, seed: int) -> int:
+    rank = _ranks.get(id(generator))
+    return derive_seed(seed, "rank", rank) if rank else seed
+
+
+@contextlib.contextmanager
+def apart(generators: Iterable, rank: int) -> Iterator[None]:
+    """Inside, one seed gives these global generators other numbers on each rank."""
+    ranks = dict.fromkeys(map(id, generators), rank)
+    _ranks.update(ranks)
+    try:
+        yield
+    finally:
+        for key in ranks:
+            _ranks.pop(key, None)
 
 
 def remember(generators: Iterable) -> Callable[[], None]:

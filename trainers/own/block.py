@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -11,21 +12,21 @@ from checkpointing.internal import Inventory
 from summaries import SummaryWriter
 from trainers import draws, frameworks
 from trainers.errors import TrainingError
-from trainers.own import identify
+from trainers.own import identify, joining
 from trainers.own.driver import Driver
+from trainers.own.logbook import Remarks
 from trainers.own.passes import Passes
 from trainers.own.script import Script, refuse_unless_plain
 from trainers.own.side import framework_of, sides_for
 from trainers.own.state import State
 from trainers.run import lineage, naming
-from trainers.run.checkpoints import Alone
 from trainers.run.environment import of_host
 from trainers.run.identity import Identity
 from trainers.run.record import Record
 from trainers.run.run import Options, Run
 from trainers.run.schedule import Clock, Target, finished_epochs
 from trainers.run.signals import Abandoned
-from trainers.seeding import borrowing, derive_seed, global_generators
+from trainers.seeding import apart, borrowing, derive_seed, global_generators
 from trainers.watch import frames
 
 _ENDLESS = range(2**62)
@@ -37,6 +38,7 @@ class Block:
     To stop, it raises `Abandoned` through the user's loop, and takes that in at the block's end.
 
     Attributes:
+        logdir: The run's folder, also on a rank that does not write it.
         driver: That of the latest outer loop.
         finished: That loop has reached its target, or has been left by `break`.
         error: One that the loop has not seen yet, or has caught. Each later call raises it.
@@ -47,23 +49,33 @@ class Block:
         self._sides, self._host = sides_for(self._framework), of_host()
         given = next((seed for side in self._sides if (seed := side.seed()) is not None), None)
         settings = {"config": options.config, "mode": "own loop", "seed": given}
-        if naming.has_id(options.logdir):
+        self._ranks = ranks = joining.join(options)
+        if ranks.is_chief and naming.has_id(options.logdir):
             options = dataclasses.replace(options, logdir=self._folder(options, settings, frame))
+        logdir, family = ranks.from_chief((options.logdir, options.family))
+        options = dataclasses.replace(options, logdir=logdir, family=family)
+        environment = self._environment
+        if ranks.has_peers:
+            environment = joining.environment_of_all(ranks, environment()).copy
         self.run = run = Run(
             options,
             settings=settings,
-            environment=self._environment,
-            peers=Alone(),
+            environment=environment,
+            peers=ranks,
             open_source=Passes,
         )
+        self.logdir = run.checkpoints.folder.location if run.checkpoints.folder else None
+        self.remarks = Remarks(run, ranks)
         assert isinstance(run.source, Passes)
         self._passes = run.source
         # A script that seeds only NumPy or Python must still get other draws for another seed.
         moved = draws.moved_since_import()
-        self._passes.seed = derive_seed(*moved[:1]) if given is None else given
-        self._passes.scripts_seed = (
-            self._passes.seed if given is None and draws.numpy_is_seeded() else None
+        seed = derive_seed(*moved[:1]) if given is None else given
+        self._passes.seed, self._passes.apart = (
+            ranks.from_chief(seed),
+            joining.generators_apart(ranks),
         )
+        self._passes.scripts_seed = seed if given is None and draws.numpy_is_seeded() else None
         run.is_seeded = given is not None or bool(moved) or self._framework == "jax"
         state.own |= {"writer": run.writer, "eval_writer": run.eval_writer}
         self._writers = {run.writer} if any(side.logs for side in self._sides) else set()
@@ -91,33 +103,54 @@ class Block:
 
     @contextlib.contextmanager
     def opened(self, max_seconds: float | None) -> Iterator[None]:
-        run = self.run
+        run, ranks = self.run, self._ranks
         run.clock = Clock(max_seconds)
         with contextlib.ExitStack() as stack:
             stack.enter_context(run.signals.held_back())
+            stack.enter_context(self._ending_together())
             stack.enter_context(contextlib.suppress(Abandoned))
             stack.enter_context(borrowing(global_generators()))
             stack.enter_context(frameworks.using(self._framework))
-            stack.enter_context(run.opened(self._state, Target(0, None), reopen=False))
-            if newest := run.checkpoints.look_at_newest():
-                self._passes.seed = (Record.read(newest).own or {}).get("seed", 0)
-            else:
-                run.start_afresh()
-            for side in self._sides:
-                stack.enter_context(side.running(run, self._passes.seed))
-            stack.enter_context(self._idle)
-            self._wait_for_loop(has_been_here=bool(newest))
-            # Before the first loop there is nothing to save, so a signal ends the block at once.
-            self._idle.enter_context(run.signals.losing_workers(interrupt=True))
+            with ranks.sharing_errors():
+                self._open(stack)
+                ranks.meet()
             with self._failing():
                 yield
                 self._leave_loop(by_break=True)
                 if self.error:
                     raise self.error
+            self.remarks.flush()
             if self.finished and run.progress.totals and not run.is_past:
                 position = run.writer.state_dict()  # A longer run hides this last summary.
                 run.write_summary(run.progress.summary())
                 run.writer.load_state_dict(position)
+
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        run, passes = self.run, self._passes
+        stack.enter_context(run.opened(self._state, Target(0, None), reopen=False))
+        if newest := run.checkpoints.look_at_newest():
+            own = Record.read(newest).own or {}
+            passes.seed, passes.apart = own.get("seed", 0), own.get("apart") or passes.apart
+        else:
+            run.start_afresh()
+        generators = itertools.compress(global_generators(), passes.apart)
+        stack.enter_context(apart(generators, self._ranks.rank))
+        for side in self._sides:
+            stack.enter_context(side.running(run, passes.seed))
+        stack.enter_context(self._idle)
+        self._wait_for_loop(has_been_here=bool(newest))
+        # Before the first loop there is nothing to save, so a signal ends the block at once.
+        if run.signals.may_abandon:
+            self._idle.enter_context(run.signals.losing_workers(interrupt=True))
+
+    @contextlib.contextmanager
+    def _ending_together(self) -> Iterator[None]:
+        """No rank leaves before the last save is durable, or goes on after another's signal."""
+        try:
+            yield
+            self.run.signals.adopt(*self._ranks.highest(self.run.signals.received))
+        finally:
+            self._ranks.leave()
 
     def _wait_for_loop(self, *, has_been_here: bool) -> None:
         if has_been_here:  # What the script logs here, an earlier attempt has logged.
@@ -137,6 +170,7 @@ class Block:
             settings,
             draws.moved_since_import()[:1] * draws.numpy_is_seeded() * (settings["seed"] is None),
             [side.settings(inventory) for side in sides],
+            *[self._ranks.size] * self._ranks.has_peers,
         ]
         return naming.fill_in(options.logdir or "", identity, choices)
 
@@ -162,14 +196,16 @@ class Block:
         return self._outer("run.steps", target, each)
 
     def inner_batches(self, driver: Driver, data: Any) -> Iterator:
-        driver.settle()
-        if driver.in_pass:
-            raise TrainingError(
-                "run.batches is inside another run.batches or run.steps. Only the training data "
-                "goes through the run; iterate other data, as for validation, by itself."
-            )
         try:
-            yield from driver.batches(data, is_outer=False)
+            with self._ranks.sharing_errors():
+                driver.settle()
+                if driver.in_pass:
+                    raise TrainingError(
+                        "run.batches is inside another run.batches or run.steps. Only the training "
+                        "data goes through the run; iterate other data, as for validation, by "
+                        "itself."
+                    )
+                yield from driver.batches(data, is_outer=False)
         except Abandoned as error:
             self.error = error
             raise
@@ -193,16 +229,25 @@ class Block:
             )
         refuse_unless_plain(frame, call)
         follows, self.finished = self.finished and not run.is_past, False
+        self.remarks.flush()
         self._idle.close()
         run.stages.begin(target, reopen=False)
         self._passes.is_empty = call == "run.steps"
         self.driver = driver = Driver(
-            run, self._passes, self._state, self._sides, frame, self._writers
+            run,
+            self._passes,
+            self._state,
+            self._sides,
+            frame,
+            self._writers,
+            self._ranks,
+            self.remarks,
         )
         self._loop = loop = contextlib.ExitStack()
         try:
-            with self._failing():
+            with self._failing(), self._ranks.sharing_errors():
                 loop.enter_context(driver.running(follows=follows))
+                self._ranks.meet()
                 done = finished_epochs(self._passes) if call == "run.epochs" else run.progress.step
                 line = driver.line_of_exit()
                 if done and (line or not run.is_over):
@@ -232,9 +277,11 @@ class Block:
 
     def _leave_loop(self, *, by_break: bool) -> None:
         if (driver := self.running) and not self.error:
-            if by_break and not self.run.progress.stopped_by:
-                driver.end_epoch(ends_run=True)
-            self._close_loop(None)
+            with self._ranks.sharing_errors():
+                if by_break and not self.run.progress.stopped_by:
+                    driver.end_epoch(ends_run=True)
+                self._close_loop(None)
+                self._ranks.meet()
             self.finished = True
             self._wait_for_loop(has_been_here=self.run.is_past)
 

@@ -14,16 +14,18 @@ from trainers.frameworks import is_a
 from trainers.own import hazards
 from trainers.own.links import find_links, restore_links
 from trainers.own.script import Script, keep_names, local_place
-from trainers.own.side import Side
+from trainers.own.sharded import refuse_sharded
+from trainers.own.side import Side, attribute
 from trainers.own.state import FOUND, State
 from trainers.run.outside import refuse_lost
+from trainers.sources.planned import distributed_sampler
 from trainers.sources.reach import Reach
 from trainers.watch import frames, liveness
 from trainers.watch.description import is_authored
 from trainers.watch.generators import global_generators
 from trainers.watch.objects import Originals, belongs_to_process
 from trainers.watch.places import Place
-from trainers.watch.values import ABSENT, fingerprint, has_index, index_of, is_helper
+from trainers.watch.values import ABSENT, CONTAINERS, fingerprint, has_index, index_of, is_helper
 from trainers.watch.watch import Watch, is_small
 
 
@@ -67,6 +69,8 @@ class Carried:
         inventory = Inventory(state)
         self._entries = self._bindable(inventory)
         self._attributes = [place for side in sides for place in side.attributes(inventory)]
+        samplers = {x.label: distributed_sampler(x.get()) for x in self.places}
+        self._attributes += [attribute(k, x, "epoch") for k, x in samplers.items() if x is not None]
         self._known = _ids_of_whole_parts(inventory) | {id(state.given)}
         watched = [self._filtered(place) for place in self.places] + self._attributes
         self._watch = Watch(watched, known=self._known)
@@ -246,9 +250,10 @@ class Carried:
         held = _ids_of_parts(inventory) | {*map(id, global_generators().values())}
         known = _ids_of_whole_parts(inventory) | {id(self._state.given)}
         values = Originals(places, None, (), known).by_label
+        refuse_sharded({k: x for k, x in values.items() if not isinstance(x, CONTAINERS)})
         # Models come first, so that their variables are not found by themselves.
         for label, value in sorted(values.items(), key=lambda x: hasattr(x[1], "shape")):
-            if id(value) not in held and _has_own_state(value):
+            if id(value) not in held and _has_own_state(value) and not _only_wraps(value, held):
                 self._state.found[FOUND + label] = value
                 held |= _ids_of_parts(Inventory({"part": value}))
 
@@ -264,6 +269,13 @@ def _has_own_state(value: Any) -> bool:
     except CheckpointError:
         return False
     return True
+
+
+def _only_wraps(value: Any, held: set[int]) -> bool:
+    """Whether it is a `DistributedDataParallel` around weights that are saved already."""
+    modules = value.modules() if is_a(value, "torch.nn.Module") else ()
+    is_wrapper = any(is_a(x, "torch.nn.parallel.DistributedDataParallel") for x in modules)
+    return is_wrapper and held >= {*map(id, [*value.parameters(), *value.buffers()])}
 
 
 def _authored_models(inventory: Inventory) -> list[Any]:

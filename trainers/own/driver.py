@@ -12,8 +12,9 @@ from trainers.errors import TrainingError
 from trainers.frameworks import is_a
 from trainers.own.hazards import Entanglement
 from trainers.own.keeper import Keeper
-from trainers.own.logbook import Logbook
+from trainers.own.logbook import Logbook, Remarks
 from trainers.own.passes import Passes
+from trainers.own.ranks import Ranks
 from trainers.own.script import Script, can_skip_rounds
 from trainers.own.side import Side
 from trainers.own.state import State
@@ -22,12 +23,16 @@ from trainers.run.run import Run
 from trainers.run.schedule import LOOP_SECONDS
 from trainers.run.signals import Abandoned
 from trainers.seeding import derive_seed, global_generators, seed_generators
+from trainers.sources.planned import distributed_sampler
 from trainers.suggestions import did_you_mean
 from trainers.watch import frames
 
 
 class Driver:
     """The loop's code runs while these generators are suspended. They save only where it is.
+
+    Ranks agree on all that they do here, and meet last thing before the loop's code goes on. They
+    cannot do so in `log` and `log_eval`, which one of them may call alone.
 
     Args:
         writers: Those that the loop may log to by itself. Only they are told of each step.
@@ -45,24 +50,26 @@ class Driver:
         sides: Sequence[Side],
         frame: FrameType,
         writers: Collection[SummaryWriter],
+        ranks: Ranks,
+        remarks: Remarks,
     ) -> None:
         self._run, self._state, self._sides, self.frame = run, state, sides, frame
-        self._passes = passes
+        self._passes, self._ranks, self._remarks = passes, ranks, remarks
         self._writers, self._script = writers, (script := Script(frame))
         self._exits = script.exits
         self._entanglement: Entanglement | None = None
         self._unchecked: list[Any] = []
         self._graphs: set[int] = set()
-        self._keeper = Keeper(run, passes, state, sides, script)
+        self._keeper = Keeper(run, passes, state, sides, script, ranks)
         self._generators = global_generators()
         self._sides_that_seed = [side for side in sides if side.has_generators]
-        self._logbook = Logbook(run, self._keeper)
+        self._logbook = Logbook(run, self._keeper, ranks)
         self._muting, self._audit = contextlib.ExitStack(), contextlib.ExitStack()
         self.step = self._first_step = self._passes_in_epoch = 0
         self.in_pass = self._in_step = self._in_epoch = self._is_cut = self._may_save = False
         self._is_unsaved = self._has_no_end = False
         self._flush_at = 0.0
-        self._stopping = self._has_stepped = False
+        self._stopping = self._has_stepped = self._ranks_need_a_look = False
         self._token: object = None  # Stands for the pass under way.
 
     @contextlib.contextmanager
@@ -123,9 +130,10 @@ class Driver:
                 "not come to run.batches again in that epoch.",
                 "Check for the end of training after the inner loop, not before it.",
             )
-        if not self._passes_in_epoch and (
-            self._logbook.row or self._logbook.evaluation or not ends_run
-        ):
+        self._remarks.flush()
+        if self._passes_in_epoch:
+            self._write_evaluation()
+        elif self._on_any_rank(self._logbook.row or self._logbook.evaluation or not ends_run):
             self._show_step(self.step + 1)  # An epoch without batches is one step.
             self._finish_step()
         if self._stopping:
@@ -133,10 +141,9 @@ class Driver:
         if run.options.cadence.log_every is None:
             self._logbook.write_summary()
         passes.between_epochs, self._in_epoch = True, False
-        if ends_run:
-            run.progress.stopped_by = "break"
-            if self.frame.f_lineno in self._exits:
-                run.progress.stopped_by += f" {self._exits.index(self.frame.f_lineno)}"
+        line = self.frame.f_lineno
+        how = f"break {self._exits.index(line)}" if line in self._exits else "break"
+        run.progress.stopped_by = max(self._ranks.exchange(how * ends_run)) or None
         self._is_unsaved = True
         self._act(is_due=run.options.cadence.save_every is None or passes.needs_opening)
         keeper.opening = (
@@ -152,11 +159,13 @@ class Driver:
         source = self._open_pass(data, is_outer)
         token = self._token = object()
         last_step = run.stages.target.steps
-        while not (source.between_epochs and self._has_stepped) and source.length != 0:
+        while self._has_batch(source):
             try:
                 batch = passes.peek()
-            except Abandoned:  # The signal has ended the data's workers.
-                self._act(is_due=False, has_proof=False)
+            except BaseException as error:
+                self._ranks.leave()  # The others have gone on to their step.
+                if isinstance(error, Abandoned) and not self._ranks.has_peers:
+                    self._act(is_due=False, has_proof=False)  # A signal has ended the workers.
                 raise
             self._begin_step()
             try:
@@ -173,9 +182,12 @@ class Driver:
             if not source.between_epochs:  # Else the save comes when the epoch has ended.
                 if self.step == last_step:
                     return self._act(is_due=True)
-                if self._needs_a_look():
+                if self._ranks_need_a_look if self._ranks.has_peers else self._needs_a_look():
                     self._act(is_due=False)
         self._close_pass()
+
+    def _has_batch(self, source: Any) -> bool:
+        return not (source.between_epochs and self._has_stepped) and source.length != 0
 
     def _open_pass(self, data: Any, is_outer: bool) -> Any:
         run, passes, keeper = self._run, self._passes, self._keeper
@@ -186,7 +198,10 @@ class Driver:
         self.in_pass, self._passes_in_epoch = True, self._passes_in_epoch + 1
         is_plain = self.frame in callers and can_skip_rounds(callers[0])
         self._may_save = self._passes_in_epoch == 1 and is_plain
+        self._remarks.flush()
         self._write_evaluation()
+        if is_outer and (sampler := distributed_sampler(data)) is not None:
+            sampler.set_epoch(passes.epoch)  # The loop has no line at which to do that.
         source = passes.open(data, label, takes_turns=self._script.draws)
         self._state.sources = [*passes.kept]
         is_static = passes.is_planned or (
@@ -194,7 +209,7 @@ class Driver:
         )
         if self._passes_in_epoch == 1:
             is_fixed = isinstance(data, range) or (label and is_static)
-            passes.needs_opening = not is_fixed or self._script.has_branched
+            passes.needs_opening = self._on_any_rank(not is_fixed or self._script.has_branched)
         keeper.carried.enter_pass(inside if self._may_save else [], data)
         self._has_stepped = bool(keeper.pending)
         if not passes.is_planned:  # A list must be restored first, as the loop may shuffle it.
@@ -215,8 +230,13 @@ class Driver:
             self._show_step(run.progress.step)
             if not is_outer:
                 frames.advance_enumerates(passes.taken, callers[0])
-        self._graphs = keeper.carried.live_graphs() if run.folder and self._may_save else set()
-        self._unchecked = [data] if run.folder and passes.draws and not passes.is_planned else []
+        saves = run.checkpoints.folder
+        self._graphs = keeper.carried.live_graphs() if saves and self._may_save else set()
+        self._unchecked = [data] if saves and passes.draws and not passes.is_planned else []
+        if self._ranks.has_peers:
+            if self._has_batch(source):
+                passes.peek()  # What is wrong with the data mostly shows here, where all hear it.
+            self._compare_ranks(has_ended=not self._has_batch(source))
         return source
 
     def _close_pass(self) -> None:
@@ -225,13 +245,14 @@ class Driver:
         self._passes.close()
         self._logbook.flush()
         self._reseed("after", self.step)
+        self._ranks.meet()
 
     def settle(self, *, force: bool = False) -> None:
         """Finishes the step and the pass that the loop has left by `break`."""
         if self._is_cut or (force and self.in_pass):
-            self._is_cut = False
             if self._in_step:
                 self._finish_step()
+            self._is_cut = False
             self._close_pass()
 
     # Steps.
@@ -268,10 +289,32 @@ class Driver:
         every = run.options.cadence.log_every
         if every and self.step % every == 0:
             self._logbook.write_summary()
-        if self._logbook.evaluation:
+        has_evaluation = bool(self._logbook.evaluation)
+        if self._ranks.has_peers:
+            source = self._passes.current
+            has_ended = self._is_cut or not source or source.between_epochs
+            has_evaluation = self._compare_ranks(has_ended=has_ended)
+        if has_evaluation:
             self._write_evaluation()
         if self.step == run.stages.target.steps:
             self._logbook.flush()
+
+    def _compare_ranks(self, *, has_ended: bool) -> bool:
+        """The one message of a plain step. Returns whether any rank has an evaluation."""
+        ends, goes_on, has_evaluation, needs_a_look = self._ranks.highest(
+            has_ended, not has_ended, bool(self._logbook.evaluation), self._needs_a_look()
+        )
+        if ends and goes_on:
+            raise TrainingError(
+                f"After step {self.step}, some ranks have ended the epoch and others have not.",
+                "Give every rank as many batches, as a DistributedSampler does, and break on all "
+                "ranks at the same step.",
+            )
+        self._ranks_need_a_look = bool(needs_a_look or has_evaluation)
+        return bool(has_evaluation)
+
+    def _on_any_rank(self, condition: object) -> bool:
+        return bool(self._ranks.highest(bool(condition))[0])
 
     def _check_data(self, reason: str | None) -> None:
         """Data that depends on the steps can be read again only along with them."""
@@ -307,15 +350,18 @@ class Driver:
     def log(self, values: Mapping[str, Any]) -> bool:
         """Returns False if the values belong to no step."""
         if self._is_cut:
+            if self._ranks.has_peers:
+                return False
             self.settle()
         if takes := self._in_step or (self._in_epoch and not self._passes_in_epoch):
             self._logbook.log(values)
         return takes
 
     def log_eval(self, values: dict[str, float]) -> None:
-        self.settle()
+        if is_alone := not self._ranks.has_peers:
+            self.settle()
         self._logbook.evaluation |= values
-        if not self._in_step and self._passes_in_epoch:
+        if is_alone and not self._in_step and self._passes_in_epoch:
             self._write_evaluation()
 
     def _write_evaluation(self) -> None:
@@ -338,8 +384,10 @@ class Driver:
         since = run.checkpoints.saved_step or 0
         is_due |= bool(ranking) or bool(every and self.step // every > since // every)
         is_due |= run.is_over or interruption.ends_call or interruption.save_is_overdue
-        if is_due and can_save and not passes.between_epochs and run.folder and not run.is_over:
+        is_within = not (passes.between_epochs or run.is_over)
+        if is_due and can_save and is_within and run.checkpoints.folder:
             can_save = self._keeper.carried.live_graphs() <= self._graphs
+        can_save = not self._on_any_rank(not can_save)
         if is_due and (can_save or run.is_over) and self._is_unsaved:
             run.progress.phase = Phase.CONCLUDED if run.is_over else Phase.REPORTED
             if run.checkpoints.folder:
@@ -351,11 +399,12 @@ class Driver:
             run.clock.record_save()
         if (interruption.signal or (interruption.time_is_up and can_save)) and not run.is_over:
             run.say_why_it_stops(interruption.signal)
-            is_behind = bool(passes.current and passes.current.is_behind)
+            is_behind = self._on_any_rank(passes.current and passes.current.is_behind)
             if not has_proof or is_behind or self._is_unsaved or not run.checkpoints.folder:
                 raise Abandoned
             self._stopping = True  # One more step leaves the restart something to compare.
             self._muting.enter_context(run.muted())
+        self._ranks.meet()
 
     def _halt(self) -> None:
         run = self._run

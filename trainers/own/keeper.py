@@ -6,17 +6,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checkpointing import Checkpoint
-from checkpointing.internal import NEEDS_STEP, Inventory, join_key
+from checkpointing.internal import (
+    NEEDS_STEP,
+    Inventory,
+    differing_objects,
+    digest_objects,
+    join_key,
+    load_objects,
+)
 from trainers.errors import TrainingError
 from trainers.own import identify
 from trainers.own.carried import Carried
 from trainers.own.passes import Passes
+from trainers.own.ranks import Ranks
 from trainers.own.script import Script
 from trainers.own.side import Side
 from trainers.own.state import FOUND, State, non_finite, weights
 from trainers.run import lineage, naming
 from trainers.run.identity import Identity, as_given, measure
-from trainers.run.record import OWN, WRITERS, Record
+from trainers.run.record import OWN, WRITERS, Rank, Record
 from trainers.run.run import Run
 from trainers.run.settings import describe_values, is_rate
 from trainers.run.stages import Change
@@ -46,9 +54,15 @@ class Keeper:
     """
 
     def __init__(
-        self, run: Run, passes: Passes, state: State, sides: Sequence[Side], script: Script
+        self,
+        run: Run,
+        passes: Passes,
+        state: State,
+        sides: Sequence[Side],
+        script: Script,
+        ranks: Ranks,
     ) -> None:
-        self._passes = passes
+        self._passes, self._ranks = passes, ranks
         self._run, self._state, self._sides, self._script = run, state, sides, script
         self.pending: Checkpoint | None = None
         self.opening: int | None = None
@@ -88,11 +102,11 @@ class Keeper:
     def leave(self, *, finished: bool) -> None:
         """Notes how the loop leaves its objects, for a later one in this process."""
         run, state = self._run, self._state
-        if run.folder and not run.is_past:
+        if (folder := run.checkpoints.folder) and not run.is_past:
             half_trained = self.telltale() if run.progress.step and not finished else None
             leftover = lineage.Leftover(
                 objects=list(map(weakref.ref, state.holders())),
-                folder=run.folder,
+                folder=folder,
                 identity=run.identity,
                 left=identify.describe_loop(self._script.as_it_is_now(), state, self._sides),
                 step=run.checkpoints.saved_step,
@@ -114,13 +128,16 @@ class Keeper:
     def _earlier_call(self) -> lineage.Leftover | None:
         run = self._run
         earlier = lineage.earlier_call(run.options.family, self._state.holders(), every=True)
-        is_ours = earlier and isinstance(earlier.more, _Left) and run.folder
-        return earlier if is_ours and earlier.folder.absolute == run.folder.absolute else None  # type: ignore[union-attr]
+        if not (earlier and isinstance(earlier.more, _Left) and (folder := run.checkpoints.folder)):
+            return None
+        return earlier if earlier.folder.absolute == folder.absolute else None
 
     def _describe(self, names: Mapping[str, str], earlier: lineage.Leftover | None) -> None:
         run, state, sides = self._run, self._state, self._sides
         self.carried = Carried(self._script, state, sides, names)
         inventory = Inventory(state)
+        for side in sides:
+            side.prepare(inventory)
         self._given, self._was_non_finite = self._settings(), non_finite(inventory)
         if not run.checkpoints.folder:
             return
@@ -140,10 +157,11 @@ class Keeper:
         run = self._run
         if of_other_block:  # Only the position and the writers are restored.
             record = Record.read(of_other_block)
-            run.go_to(record.progress, record.data)
+            self._go_to(record)
             self._state.found.clear()
             found = [join_key(OWN, name) for name in (record.own or {})["found"]]
-            run.checkpoints.restore(of_other_block, [*self._state.given, *found])
+            parts = {*self._state.given, *(record.own or {})["parts"]} - {OWN}
+            run.checkpoints.restore(of_other_block, [*parts, *found])
         if run.stages.target.is_reached(run.progress.step, run.source):
             raise ValueError(
                 f"This loop is for {run.stages.target}, and the loop before it has got that far. "
@@ -159,12 +177,15 @@ class Keeper:
     def _resume(
         self, checkpoint: Checkpoint, record: Record, earlier: lineage.Leftover | None
     ) -> None:
-        run, own, old = self._run, record.own or {}, record.identity or Identity()
+        run, ranks, old = self._run, self._ranks, record.identity or Identity()
+        own = record.of_rank(ranks.rank).own
         self._describe(own["names"], earlier)
         has_steps = not (record.progress.stopped_by or run.is_past)
         has_steps &= not run.stages.target.is_reached(record.progress.step, record.position)
         same_libraries = run.has_libraries_of(record)
         changes = list(old.differences(run.identity, same_libraries=same_libraries).values())
+        if (size := len(record.ranks) + 1) != ranks.size:
+            changes.insert(0, f"the number of ranks was {size}, and is now {ranks.size}")
         folder = run.checkpoints.folder
         assert folder
         if keys := naming.other_weights(folder, old.start, run.identity.start, False):
@@ -190,7 +211,7 @@ class Keeper:
         ]
         run.admit(record, changes)
 
-        run.go_to(record.progress, record.data)
+        self._go_to(record)
         self.opening, self.is_first_epoch = own["opening"], own["is_first_epoch"]
         if record.position.between_epochs:
             self.opening, self.is_first_epoch = checkpoint.step, False
@@ -214,6 +235,11 @@ class Keeper:
                 run.progress, Change(before, new), "; ".join(run.admission.allowed), follows=False
             )
 
+    def _go_to(self, record: Record) -> None:
+        self._run.go_to(record.progress, record.of_rank(self._ranks.rank).data)
+        if len(record.ranks) + 1 != self._ranks.size:
+            self._passes.inherit([record.data, *(x.data for x in record.ranks)], self._ranks)
+
     def finish_resume(self) -> None:
         """Restores the `pending` checkpoint."""
         assert self.pending
@@ -227,7 +253,9 @@ class Keeper:
             self._load(checkpoint)
 
     def _load(self, checkpoint: Checkpoint, *, writers: bool = True) -> None:
-        run, state, own = self._run, self._state, Record.read(checkpoint).own or {}
+        run, state, record = self._run, self._state, Record.read(checkpoint)
+        chiefs, rank = record.own or {}, record.of_rank(self._ranks.rank)
+        own, is_new_rank = rank.own, self._ranks.rank > len(record.ranks)
         for side in self._sides:
             side.build(state, own["shapes"])
         inventory, busy = Inventory(state), {*map(id, run.source.shared)}
@@ -244,10 +272,16 @@ class Keeper:
                 if own["optimizers"].get(key) != type(inventory.parts[key]).__name__
             ]
             skip += {*state} - {*own["parts"]} | {*own["parts"]} - {*state}
+        if is_new_rank:  # It must not draw what another rank draws.
+            skip += [key for key in inventory.random if key in rank.objects or not record.ranks]
+        unshared = [join_key(OWN, label) for label in {*own["found"]} ^ {*chiefs["found"]}]
+        unshared += {*own["parts"]} ^ {*chiefs["parts"]}
         self.carried.make_room(own["carried"])
-        run.checkpoints.restore(checkpoint, skip)
+        run.checkpoints.restore(checkpoint, skip + unshared)
+        if rank.objects:
+            load_objects(state, rank.objects, skip)
         self.carried.load_state_dict(own["carried"])
-        set_states(global_generators(), own["generators"])
+        set_states(global_generators(), [] if is_new_rank else own["generators"])
         for side in self._sides:
             for key, (old, new) in self._new_settings.items():
                 side.apply(Inventory(state), key, old, new)
@@ -272,8 +306,14 @@ class Keeper:
             run.checkpoints.accept_new_parts()
         is_opened = not run.source.between_epochs and self._passes.needs_opening
         opening = self.opening if is_opened and not self.is_first_epoch else None
-        own = {
+        common = {
             "seed": self._passes.seed,
+            "apart": self._passes.apart,
+            "shapes": {k: x for side in self._sides for k, x in side.shapes(inventory).items()},
+            "opening": opening,
+            "is_first_epoch": self.is_first_epoch,
+        }
+        own = {
             "scripts_seed": self._passes.scripts_seed,
             "carried": carried,
             "generators": [] if self._passes.draws else get_states(global_generators()),
@@ -285,14 +325,21 @@ class Keeper:
                 for k, x in inventory.roles.items()
                 if x == "optimizer"
             },
-            "shapes": {k: x for side in self._sides for k, x in side.shapes(inventory).items()},
             "settings": self._given,
-            "opening": opening,
-            "is_first_epoch": self.is_first_epoch,
         }
+        ranks = self._other_ranks(own) if self._ranks.has_peers else []
         self.note_weights()
         run.journal.note_save(run.progress.step, {})
-        run.save(metrics | ({} if opening is None else {NEEDS_STEP: opening}), again=True, own=own)
+        needs = {} if opening is None else {NEEDS_STEP: opening}
+        run.save(metrics | needs, again=True, own=common | own, ranks=ranks)
+
+    def _other_ranks(self, own: dict[str, Any]) -> list[Rank]:
+        """Brings to the chief whatever the others do not have in common with it."""
+        ranks, state = self._ranks, self._state
+        digests = ranks.from_chief(digest_objects(state) if ranks.is_chief else {})
+        objects = {} if ranks.is_chief else differing_objects(state, digests)
+        rank = None if ranks.is_chief else Rank(self._passes.state_dict(), own, objects)
+        return list(filter(None, ranks.to_chief(rank)))
 
     def note_weights(self) -> None:
         """For each moment at which the loop may have saved the weights, to load them later."""

@@ -7,8 +7,28 @@ from typing import Any
 
 from trainers.own import results
 from trainers.own.keeper import Keeper
+from trainers.own.ranks import Ranks, means
 from trainers.run.progress import Phase
 from trainers.run.run import Run
+
+
+class Remarks:
+    """What is logged outside the steps. Any rank may do so alone, so it waits for a `flush`."""
+
+    def __init__(self, run: Run, ranks: Ranks) -> None:
+        self._writers, self._ranks = {"train": run.writer, "eval": run.eval_writer}, ranks
+        self._held: dict[tuple[int, str], dict[str, float]] = {}
+
+    def add(self, side: str, step: int, values: Mapping[str, float]) -> None:
+        self._held.setdefault((step, side), {}).update(values)
+        if not self._ranks.has_peers:
+            self.flush()
+
+    def flush(self) -> None:
+        everyones, self._held = self._ranks.exchange(self._held), {}
+        for step, side in sorted({key for held in everyones for key in held}):
+            values = means([held.get((step, side), {}) for held in everyones])
+            self._writers[side].scalars(values, step=step)
 
 
 class Logbook:
@@ -20,8 +40,8 @@ class Logbook:
         has_ranked: The metric that checkpoints are ranked by has had a value.
     """
 
-    def __init__(self, run: Run, keeper: Keeper) -> None:
-        self._run, self._keeper = run, keeper
+    def __init__(self, run: Run, keeper: Keeper, ranks: Ranks) -> None:
+        self._run, self._keeper, self._ranks = run, keeper, ranks
         self.row: results.Row = {}
         self.evaluation: dict[str, float] = {}
         self.has_ranked = False
@@ -41,6 +61,8 @@ class Logbook:
         run, rows, self._rows, now = self._run, self._rows, [], time.monotonic()
         if not rows:
             return
+        if self._ranks.has_peers:
+            rows = results.over_ranks(rows, self._ranks)
         for count, values in results.blocks(rows):
             self._check(values)
             run.add_steps(count, values, ())
@@ -59,7 +81,7 @@ class Logbook:
     def write_evaluation(self, epoch: int | None, *, is_saved: bool) -> None:
         """If the state `is_saved` as it is now, that checkpoint is ranked too."""
         run, values, self.evaluation = self._run, self.evaluation, {}
-        if values:
+        if values := means(self._ranks.exchange(values)):
             self.flush()
             run.add_evaluation((run.progress.eval or {}) | values)
             run.eval_writer.scalars(values, step=run.progress.step)

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainers.frameworks import is_a
+from trainers.own.ranks import Ranks
 from trainers.sources import batches
 from trainers.sources.base import Listener, Position, Source
-from trainers.sources.planned import PlannedSource, open_planned
+from trainers.sources.planned import LoaderSource, PlannedSource, open_planned
 from trainers.sources.stream import StreamSource
+from trainers.watch.values import fingerprint
 
 
 class Passes(Source):
@@ -21,6 +23,7 @@ class Passes(Source):
     Attributes:
         seed: The run's.
         scripts_seed: What that would be for a new run, if it comes from the seed of NumPy.
+        apart: For each global generator, whether each rank has its own numbers from that seed.
         current: The source of the pass under way.
         needs_opening: To make the latest pass's data again, the state must be as its epoch began.
         draws: Reading that data may move the global generators.
@@ -33,11 +36,13 @@ class Passes(Source):
         super().__init__(listener)
         self.seed, self.needs_opening, self.draws = 0, False, False
         self.scripts_seed: int | None = None
+        self.apart: list[bool] = []
         self.current: Source | None = None
         self.kept: dict[str, Source] = {}
         self._count = 0
         self._saved: dict[str, Any] = {}  # The positions of those that this start has not opened.
         self._sought: dict[str, Any] | None = None
+        self._inherited: tuple[list[dict[str, Any]], Ranks] | None = None
 
     shared = property(lambda self: self.current.shared if self.current else [])
     runs_python = property(lambda self: bool(self.current and self.current.runs_python))
@@ -79,8 +84,27 @@ class Passes(Source):
     def find_place(self) -> None:
         """Takes the open pass to its saved position, if it has one."""
         position, self._sought = self._sought, None
-        if position and self.current:
-            self.current.seek(position | {"step": self._step})
+        if not (position and (source := self.current)):
+            return
+        inherited, self._inherited = self._inherited, None
+        if inherited and isinstance(source, LoaderSource):
+            positions, ranks = inherited
+            if source.take_over(positions, ranks.rank, ranks.size):
+                return
+        source.seek(position | {"step": self._step})
+        if inherited:
+            self._listener.say(
+                "The rest of this epoch cannot be dealt out to another number of ranks, so the "
+                "run goes on with the next. A DistributedSampler allows that."
+            )
+            source.end_epoch()
+
+    def inherit(self, records: list[dict[str, Any]], ranks: Ranks) -> None:
+        """After a `seek`, takes the `state_dict` of each of another number of ranks."""
+        positions = [record["source"]["current"] for record in records]
+        marks = [fingerprint(position) for position in positions]
+        is_same_data = len(marks) > 1 and all(mark == marks[0] for mark in marks)
+        self._inherited = (positions, ranks) if all(positions) and not is_same_data else None
 
     def close(self) -> None:
         """Ends the pass, also one that the loop has left early."""

@@ -3,12 +3,13 @@
 import itertools
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trainers.frameworks import is_a
+from trainers.own.ranks import Ranks, means
 from trainers.watch.digests import as_numpy
 
 Row = dict[str, list[Any]]
@@ -48,8 +49,19 @@ def as_floats(results: Mapping[str, Any]) -> dict[str, float]:
     return {name: as_float(hold(name, value)) for name, value in results.items()}
 
 
+def over_ranks(rows: Sequence[Row], ranks: Ranks) -> list[Row]:
+    """For each step, the means of what the ranks have logged."""
+    own = [{name: _mean(values) for name, values in row.items()} for row in rows]
+    steps = zip(*ranks.exchange(own), strict=True)
+    return [{name: [mean] for name, mean in means(step).items()} for step in steps]
+
+
 def blocks(rows: list[Row]) -> Iterator[tuple[int, dict[str, list[float]]]]:
     """Each stretch of steps with the same names: its length, and a mean for each of its steps."""
     for names, group in itertools.groupby(rows, tuple):
         same = list(group)
-        yield len(same), {k: [sum(map(as_float, x[k])) / len(x[k]) for x in same] for k in names}
+        yield len(same), {name: [_mean(row[name]) for row in same] for name in names}
+
+
+def _mean(held: list[Any]) -> float:
+    return sum(map(as_float, held)) / len(held)

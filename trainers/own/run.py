@@ -25,7 +25,8 @@ class Run:
     """Makes a loop of your own resume exactly, in TensorFlow, PyTorch or JAX.
 
     Put the loop into a `with` block, and take its epochs and batches from the run. The plain
-    variables that the loop carries are saved beside the state, and come back too.
+    variables that the loop carries are saved beside the state, and come back too. Under
+    `torchrun`, every rank enters the same block, and rank 0 writes for all.
 
     Args:
         logdir: The run's folder or URL. None trains without writing. `{id}` in it becomes a
@@ -82,7 +83,7 @@ class Run:
         self._latest = block = Block(self._options, self._state, frame)
         context = block.opened(self._max_seconds)
         context.__enter__()
-        self._context, self.logdir = context, block.run.logdir
+        self._context, self.logdir = context, block.logdir
         return self
 
     def __exit__(self, *exception: Any) -> bool | None:
@@ -153,7 +154,7 @@ class Run:
         values = {**_checked(scalars), **named} if scalars is not None else named
         block = self._block("run.log")
         if not ((driver := block.running) and driver.log(values)):
-            block.run.writer.scalars(as_floats(values), step=block.step)
+            block.remarks.add("train", block.step, as_floats(values))
 
     def log_eval(self, scalars: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Logs numbers or tensors to `eval/`, at this step. `Keep` ranks checkpoints by them."""
@@ -161,7 +162,7 @@ class Run:
         if driver := block.running:
             driver.log_eval(values)
         else:
-            block.run.eval_writer.scalars(values, step=block.step)
+            block.remarks.add("eval", block.step, values)
 
     def _rounds(
         self, name: str, start: Callable[[Block], Iterator], count: float | None

@@ -35,6 +35,9 @@ class Side:
         """Surrounds the `with` block."""
         return contextlib.nullcontext()
 
+    def prepare(self, inventory: Inventory) -> None:
+        """Comes before each outer loop, and before its restore."""
+
     def follow(self, datasets: list[Any]) -> None:
         """Takes the `tf.data` stages that a loop can reach."""
 

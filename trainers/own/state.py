@@ -10,6 +10,7 @@ from checkpointing import CheckpointError
 from checkpointing.internal import Entry, Inventory, is_plain
 from trainers.errors import TrainingError
 from trainers.frameworks import is_a, leaves
+from trainers.own.sharded import refuse_sharded
 from trainers.run.record import OWN
 from trainers.watch import digests
 from trainers.watch.values import attributes, contents, is_helper
@@ -33,6 +34,7 @@ class State(MutableMapping):
             raise TypeError(f'state is a {type(given).__name__}; give a dict: {{"model": model}}.')
         if OWN in given:
             raise ValueError(f"The name {OWN!r} in state is the run's own; choose another.")
+        refuse_sharded({f"state[{name!r}]": value for name, value in given.items()})
         self.given: Any = given
         self.found: dict[str, Any] = {}
         self.sources: list[str] = []

@@ -4,10 +4,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from checkpointing.internal import Inventory
+from trainers.own import ddp
 from trainers.own.side import Side, attribute
+from trainers.seeding import seed_for
 from trainers.watch import digests
 from trainers.watch.code import returns_value
 from trainers.watch.description import Parts, is_authored, is_authored_function
@@ -32,7 +35,11 @@ class TorchSide(Side):
         }
 
     def reseed(self, purpose: str, number: int, seed: int) -> None:
-        torch.cuda.manual_seed_all(seed)
+        torch.cuda.manual_seed_all(seed_for(torch.default_generator, seed))
+
+    def prepare(self, inventory: Inventory) -> None:
+        for wrapper in ddp.wrappers(_tensors(inventory)).values():
+            ddp.prepare(wrapper)
 
     def describe(self, known: Collection[int], value: Any) -> str | Parts | None:
         if isinstance(value, torch.optim.Optimizer):  # Its `settings` are compared by themselves.
@@ -56,9 +63,12 @@ class TorchSide(Side):
             if isinstance(part, torch.nn.Module):
                 for name, module in part.named_modules(prefix=key):
                     plain = (k for k, x in vars(module).items() if isinstance(x, int | float))
-                    yield from (attribute(name, module, each) for each in plain)
+                    if not isinstance(module, DistributedDataParallel):
+                        yield from (attribute(name, module, each) for each in plain)
                 for name, parameter in part.named_parameters(prefix=key):
                     yield attribute(name, parameter, "requires_grad")
+        for key, wrapper in ddp.wrappers(_tensors(inventory)).items():
+            yield from (attribute(f"{key}/.wrapper", wrapper, name) for name in ddp.SWITCHES)
 
     def settings(self, inventory: Inventory) -> dict[str, Any]:
         return {
@@ -83,7 +93,7 @@ class TorchSide(Side):
                     part.base_lrs = [each["initial_lr"] for each in part.optimizer.param_groups]
 
     def shapes(self, inventory: Inventory) -> dict[str, Any]:
-        """Those that lazy modules have taken, and the parameters in each optimizer's groups."""
+        """Those that lazy modules have taken, and the parameters in each group and bucket."""
         tensors = _tensors(inventory)
         keys = {id(tensor): key for key, tensor in tensors.items()}
         groups = {
@@ -92,6 +102,7 @@ class TorchSide(Side):
         return {
             "tensors": {k: [*x.shape] for k, x in tensors.items() if not is_lazy(x)},
             "groups": groups,
+            "buckets": {key: ddp.layout(x) for key, x in ddp.wrappers(tensors).items()},
         }
 
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
@@ -105,6 +116,8 @@ class TorchSide(Side):
             is_added = key not in groups and isinstance(optimizer, torch.optim.Optimizer)
             if is_added and optimizer and tensors.keys() >= set(names):
                 optimizer.add_param_group({"params": [tensors[name] for name in names]})
+        for key, wrapper in ddp.wrappers(tensors).items():
+            ddp.set_layout(wrapper, shapes.get("buckets", {}).get(key, []))
 
 
 def _tensors(inventory: Inventory) -> dict[str, Any]:

@@ -29,6 +29,21 @@ STEP = "train_step"
 FORMAT = 3
 
 
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    """What one further process of a loop of the user's own has for itself.
+
+    Attributes:
+        data: In place of the record's.
+        own: Entries that replace those of the record's.
+        objects: By key, the parts of the state that differ from the checkpoint's.
+    """
+
+    data: dict[str, Any]
+    own: dict[str, Any]
+    objects: dict[str, dict[str, Any]]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Record:
     """All that a checkpoint holds besides the state.
@@ -48,6 +63,7 @@ class Record:
         inexact: The first step from which the run may differ from an unbroken one, and why.
         fit: What `fit` adds, or None if the run is not one of `fit`.
         own: What a loop of the user's own adds, or None if the run has none.
+        ranks: Those after rank 0, in order. All other fields are rank 0's.
     """
 
     progress: Progress
@@ -64,6 +80,7 @@ class Record:
     inexact: tuple[int, str] | None = None
     fit: dict[str, Any] | None = None
     own: dict[str, Any] | None = None
+    ranks: list[Rank] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
@@ -109,12 +126,18 @@ class Record:
     def config(self) -> dict[str, Any]:
         return self.settings.get("config", {})
 
+    def of_rank(self, rank: int) -> Rank:
+        """All that a rank goes on from. One that the run did not have gets the last one's."""
+        last = [Rank(self.data, {}, {}), *self.ranks][min(rank, len(self.ranks))]
+        return dataclasses.replace(last, own=(self.own or {}) | last.own)
+
     def as_plain(self) -> dict[str, Any]:
         progress = vars(self.progress) | {"phase": int(self.progress.phase)}
         edits = [vars(edit) for edit in self.edits]
         plain = {
             "progress": progress,
             "edits": edits,
+            "ranks": [vars(rank) for rank in self.ranks],
             "identity": self.identity and self.identity.packed,
         }
         return {"format": FORMAT, **vars(self), **plain}

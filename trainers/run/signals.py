@@ -49,7 +49,7 @@ class Signals:
     def __init__(self, may_abandon: bool) -> None:
         self.received = 0
         self.may_abandon = may_abandon
-        self._abandons = self._has_workers = False
+        self._abandons = self._has_workers = self._had_ctrl_c = False
         self._child_handler: Any = None
 
     def adopt(self, number: int) -> None:
@@ -62,7 +62,7 @@ class Signals:
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
-        self.received = 0
+        self.received, self._had_ctrl_c = 0, False
         try:
             with self._handling():
                 yield
@@ -146,8 +146,9 @@ class Signals:
             yield
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == self.received == signal.SIGINT:
+        if number == self.received == signal.SIGINT and self._had_ctrl_c:  # Else it was a peer's.
             raise KeyboardInterrupt
+        self._had_ctrl_c |= number == signal.SIGINT
         if self.received in (0, STOP_REQUEST):
             self.received = number
         self.notice_workers()

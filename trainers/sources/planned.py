@@ -12,7 +12,7 @@ import numpy as np
 from trainers.frameworks import is_a
 from trainers.run import signals
 from trainers.seeding import borrowing, derive_seed, global_generators, seed_generators
-from trainers.sources import carried, diagnosis
+from trainers.sources import carried, dealing, diagnosis
 from trainers.sources.arrays import Arrays, Batching
 from trainers.sources.base import Listener, Position, Source
 from trainers.sources.batches import END
@@ -88,9 +88,39 @@ class PlannedSource(Source):
 class LoaderSource(PlannedSource):
     """For a torch `DataLoader`. It lists the sampler's indices, and seeds each batch by itself."""
 
+    _has_seen_signal = False
+
     @property
     def may_draw(self) -> bool:
         return _may_draw(self._data)
+
+    def peek(self) -> Any:
+        """Where peers wait for the step, workers that a signal may have ended are started anew."""
+        ending = signals.current()
+        if not ending.may_abandon and self._data.num_workers:
+            if ending.received and not self._has_seen_signal:
+                self._batches, self._has_seen_signal = None, True
+            for _ in range(2):  # A launcher may send a signal of its own after the first.
+                with contextlib.suppress(signals.Abandoned):
+                    return super().peek()
+                self._batches = None
+        return super().peek()
+
+    def take_over(self, positions: Sequence[dict[str, Any]], rank: int, ranks: int) -> bool:
+        """Takes this rank's share of the rows that the ranks at some positions had yet to read.
+
+        Returns False if those were no rows of this dataset.
+        """
+        notes, taken = [x["source"] for x in positions], positions[0]["position"]["taken"]
+        sampler = self._data.batch_sampler
+        if sampler is None or any("rows" not in x or x.get("size") != self._size for x in notes):
+            return False
+        plans = list(map(_batches_in, notes))
+        rows = dealing.rows_left(plans, taken, are_distinct=notes[0]["are_distinct"])
+        size, drop_last = max(map(len, self._plan["batches"])), getattr(sampler, "drop_last", False)
+        rest = dealing.deal(rows, rank, ranks, size, drop_last=drop_last)
+        self._follow(plans[0][:taken] + rest, self._plan["seed"], taken)
+        return True
 
     def _read_from(self, first: int) -> Iterator:
         loader, torch = self._data, sys.modules["torch"]
@@ -128,23 +158,44 @@ class LoaderSource(PlannedSource):
 
     @functools.cached_property
     def _contents(self) -> str:
-        dataset = self._data.dataset
-        return str([len(dataset) if hasattr(dataset, "__len__") else 0, self._data.batch_size])
+        return str([self._size, self._data.batch_size])
+
+    @property
+    def _size(self) -> int:
+        return len(self._data.dataset) if hasattr(self._data.dataset, "__len__") else 0
 
     def _notes(self) -> dict[str, Any]:
         batches = self._plan["batches"]
         notes = {"length": len(self._data), "contents": self._contents, "seed": self._plan["seed"]}
         if self._data.batch_sampler is not None and isinstance(batches[0][0], int | np.integer):
             sizes = np.array([len(batch) for batch in batches])
+            stock = sys.modules["torch"].utils.data.DistributedSampler.__iter__
+            is_stock = getattr(type(distributed_sampler(self._data)), "__iter__", None) is stock
+            notes |= {"size": self._size, "are_distinct": is_stock}
             return notes | {"rows": np.concatenate(batches), "ends": np.cumsum(sizes)[:-1]}
         return notes | {"batches": batches}
 
     def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
         super()._go_to(position, notes)
         if notes and (notes["length"], notes["contents"]) == (self.length, self._contents):
-            parts = np.split(notes["rows"], notes["ends"]) if "rows" in notes else ()
-            batches = notes.get("batches") or [part.tolist() for part in parts]
-            self._plan, self.length = {"batches": batches, "seed": notes["seed"]}, len(batches)
+            self._follow(_batches_in(notes), notes["seed"], position.taken)
+
+    def _follow(self, batches: list, seed: int, taken: int) -> None:
+        self._plan, self.length = {"batches": batches, "seed": seed}, len(batches)
+        self.taken, self.between_epochs = taken, taken == len(batches)
+
+
+def distributed_sampler(data: Any) -> Any:
+    """The `DistributedSampler` of a torch loader, or None."""
+    if not is_a(data, "torch.utils.data.DataLoader"):
+        return None
+    samplers = data.sampler, getattr(data.batch_sampler, "sampler", None)
+    return next((x for x in samplers if is_a(x, "torch.utils.data.DistributedSampler")), None)
+
+
+def _batches_in(notes: dict[str, Any]) -> list:
+    parts = np.split(notes["rows"], notes["ends"]) if "rows" in notes else ()
+    return notes.get("batches") or [part.tolist() for part in parts]
 
 
 class _Rows:

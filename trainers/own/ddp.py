@@ -1,0 +1,102 @@
+"""What `DistributedDataParallel` remembers outside its `state_dict`. This takes private names.
+
+It adds gradients up in buckets, which it lays out anew after its first backward pass. With three
+ranks or more, the order of a sum depends on the place in the bucket. A restarted process would so
+round its first step otherwise than the unbroken run, unless it gets the layout back.
+"""
+
+import datetime
+import gc
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
+
+SWITCHES = ("training", "require_forward_param_sync")
+"""The attributes that a restart must get back. The others describe the process's own reducer."""
+
+
+def timeout() -> datetime.timedelta | None:
+    """How long the script lets its ranks wait for each other."""
+    world: Any = dist.group.WORLD
+    options = (getattr(world._get_backend(x), "options", None) for x in world._device_types)
+    return max((each._timeout for each in options if each), default=None)
+
+
+def is_in_use() -> bool:
+    """Whether this process has made a model or a sampler for training with other ranks."""
+    return bool(_instances(DistributedDataParallel, DistributedSampler))
+
+
+def wrappers(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Those around any of some tensors, by the key of the first. A state need not list them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return {}
+    keys, found = {id(tensor): key for key, tensor in tensors.items()}, {}
+    for wrapper in _instances(DistributedDataParallel):
+        parameters = wrapper.parameters() if "reducer" in vars(wrapper) else ()
+        if key := next((keys[id(x)] for x in parameters if id(x) in keys), None):
+            found[key] = wrapper
+    return dict(sorted(found.items()))
+
+
+def prepare(wrapper: Any) -> None:
+    """Where `set_layout` cannot work, lays the buckets out by the parameters, at every start."""
+    if _order_matters(wrapper) and not _can_replay(wrapper) and not _settle(wrapper):
+        wrapper.reducer._push_all_rebuilt_params()
+        _settle(wrapper)
+
+
+def layout(wrapper: Any) -> list[int]:
+    """The parameters' numbers in the order of the buckets. Empty if any first layout will do."""
+    if not (_order_matters(wrapper) and _can_replay(wrapper) and _settle(wrapper)):
+        return []
+    numbers = {id(x): number for number, x in enumerate(wrapper._build_params_for_reducer()[0])}
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return [numbers[id(x)] for bucket in buckets for x in bucket.parameters()]
+
+
+def set_layout(wrapper: Any, order: list[int]) -> None:
+    """Shows the reducer a backward pass in which the gradients arrive in that order."""
+    parameters, reducer = wrapper._build_params_for_reducer()[0], wrapper.reducer
+    fits = len(order) == len(parameters) and _order_matters(wrapper) and _can_replay(wrapper)
+    if not fits or wrapper.find_unused_parameters or _settle(wrapper):
+        return
+
+    def arrive(_: Any) -> None:
+        for number in order:
+            reducer._autograd_hook(number)
+
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    reducer.prepare_for_forward()
+    reducer.prepare_for_backward([])
+    root = torch.zeros((), device=parameters[0].device, requires_grad=True)
+    root.register_hook(arrive)  # The reducer finishes its work at the end of a backward pass.
+    root.backward()
+    _settle(wrapper)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+def _settle(wrapper: Any) -> bool:
+    """Does now what the next forward pass would. Returns whether the layout is final."""
+    wrapper._has_rebuilt_buckets |= wrapper.reducer._rebuild_buckets()
+    return wrapper._has_rebuilt_buckets
+
+
+def _order_matters(wrapper: Any) -> bool:
+    return wrapper.process_group.size() > 2
+
+
+def _can_replay(wrapper: Any) -> bool:
+    """A static graph learns from its first backward pass, and sparse gradients cannot be faked."""
+    return not (wrapper.static_graph or any(wrapper._build_params_for_reducer()[1]))
+
+
+def _instances(*classes: type) -> list[Any]:
+    return [x for x in gc.get_objects() if issubclass(type(x), classes)]

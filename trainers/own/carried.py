@@ -67,6 +67,8 @@ class Carried:
         self._always_found = dict(state.found)
 
         inventory = Inventory(state)
+        for side in sides:
+            side.prepare(inventory)
         self._entries = self._bindable(inventory)
         self._attributes = [place for side in sides for place in side.attributes(inventory)]
         samplers = {x.label: distributed_sampler(x.get()) for x in self.places}

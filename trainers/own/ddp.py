@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
+from trainers.errors import TrainingError
+
 SWITCHES = ("training", "require_forward_param_sync")
 """The attributes that a restart must get back. The others describe the process's own reducer."""
 
@@ -32,18 +34,31 @@ def is_in_use() -> bool:
 
 
 def wrappers(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Those around any of some tensors, by the key of the first. A state need not list them."""
+    """Those around any of some tensors, each by the key of its first.
+
+    A state may list only the model inside, so this looks through all objects, which takes a while.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         return {}
     keys, found = {id(tensor): key for key, tensor in tensors.items()}, {}
-    for wrapper in _instances(DistributedDataParallel):
-        parameters = wrapper.parameters() if "reducer" in vars(wrapper) else ()
-        if key := next((keys[id(x)] for x in parameters if id(x) in keys), None):
+    for wrapper in (x for x in _instances(DistributedDataParallel) if "reducer" in vars(x)):
+        if key := next((keys[id(x)] for x in wrapper.parameters() if id(x) in keys), None):
             found[key] = wrapper
     return dict(sorted(found.items()))
 
 
-def prepare(wrapper: Any) -> None:
+def refuse_hook_state(wrapper: Any) -> None:
+    """PowerSGD and local SGD count their steps, in an object that has no `state_dict`."""
+    for _, state in wrapper._comm_hooks if wrapper.process_group.size() > 1 else ():
+        if type(state).__module__.startswith("torch.") and hasattr(state, "iter"):
+            raise TrainingError(
+                f"The model's communication hook keeps a {type(state).__name__}, which a restart "
+                "would lose.",
+                "Use a hook without state, such as fp16_compress_hook.",
+            )
+
+
+def fix_layout(wrapper: Any) -> None:
     """Where `set_layout` cannot work, lays the buckets out by the parameters, at every start."""
     if _order_matters(wrapper) and not _can_replay(wrapper) and not _settle(wrapper):
         wrapper.reducer._push_all_rebuilt_params()
@@ -99,4 +114,6 @@ def _can_replay(wrapper: Any) -> bool:
 
 
 def _instances(*classes: type) -> list[Any]:
-    return [x for x in gc.get_objects() if issubclass(type(x), classes)]
+    objects = gc.get_objects()
+    kinds = {kind for kind in {*map(type, objects)} if any(x in kind.__mro__ for x in classes)}
+    return [x for x in objects if type(x) in kinds]

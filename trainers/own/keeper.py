@@ -136,8 +136,6 @@ class Keeper:
         run, state, sides = self._run, self._state, self._sides
         self.carried = Carried(self._script, state, sides, names)
         inventory = Inventory(state)
-        for side in sides:
-            side.prepare(inventory)
         self._given, self._was_non_finite = self._settings(), non_finite(inventory)
         if not run.checkpoints.folder:
             return

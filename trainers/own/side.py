@@ -36,7 +36,7 @@ class Side:
         return contextlib.nullcontext()
 
     def prepare(self, inventory: Inventory) -> None:
-        """Comes before each outer loop, and before its restore."""
+        """Takes all the parts that an outer loop uses, before any of them is restored."""
 
     def follow(self, datasets: list[Any]) -> None:
         """Takes the `tf.data` stages that a loop can reach."""

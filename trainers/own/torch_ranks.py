@@ -61,11 +61,12 @@ class TorchRanks(Ranks):
         return values[0]
 
     def to_chief(self, value: T) -> list[T]:
+        content = pickle.dumps(value)  # If this fails, the others must hear of it at the meeting.
         self.meet()
-        values: Any = [None] * self.size if self.is_chief else None
+        contents: Any = [None] * self.size if self.is_chief else None
         with self._explaining_lost_ranks():
-            dist.gather_object(value, values, 0, self._group)
-        return values or []
+            dist.gather_object(content, contents, 0, self._group)
+        return list(map(pickle.loads, contents or []))
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:

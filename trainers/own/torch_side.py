@@ -22,6 +22,9 @@ _Scheduler = torch.optim.lr_scheduler.LRScheduler
 class TorchSide(Side):
     has_generators = torch.cuda.is_available()
 
+    def __init__(self) -> None:
+        self._wrappers: dict[str, Any] = {}
+
     def seed(self) -> int | None:
         """Left to itself, PyTorch takes a far larger number."""
         return seed if (seed := torch.initial_seed()) < 2**32 else None
@@ -38,8 +41,10 @@ class TorchSide(Side):
         torch.cuda.manual_seed_all(seed_for(torch.default_generator, seed))
 
     def prepare(self, inventory: Inventory) -> None:
-        for wrapper in ddp.wrappers(_tensors(inventory)).values():
-            ddp.prepare(wrapper)
+        self._wrappers = ddp.wrappers(_tensors(inventory))
+        for wrapper in self._wrappers.values():
+            ddp.refuse_hook_state(wrapper)
+            ddp.fix_layout(wrapper)
 
     def describe(self, known: Collection[int], value: Any) -> str | Parts | None:
         if isinstance(value, torch.optim.Optimizer):  # Its `settings` are compared by themselves.
@@ -67,7 +72,7 @@ class TorchSide(Side):
                         yield from (attribute(name, module, each) for each in plain)
                 for name, parameter in part.named_parameters(prefix=key):
                     yield attribute(name, parameter, "requires_grad")
-        for key, wrapper in ddp.wrappers(_tensors(inventory)).items():
+        for key, wrapper in self._wrappers.items():
             yield from (attribute(f"{key}/.wrapper", wrapper, name) for name in ddp.SWITCHES)
 
     def settings(self, inventory: Inventory) -> dict[str, Any]:
@@ -102,7 +107,7 @@ class TorchSide(Side):
         return {
             "tensors": {k: [*x.shape] for k, x in tensors.items() if not is_lazy(x)},
             "groups": groups,
-            "buckets": {key: ddp.layout(x) for key, x in ddp.wrappers(tensors).items()},
+            "buckets": {key: ddp.layout(x) for key, x in self._wrappers.items()},
         }
 
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
@@ -116,7 +121,7 @@ class TorchSide(Side):
             is_added = key not in groups and isinstance(optimizer, torch.optim.Optimizer)
             if is_added and optimizer and tensors.keys() >= set(names):
                 optimizer.add_param_group({"params": [tensors[name] for name in names]})
-        for key, wrapper in ddp.wrappers(tensors).items():
+        for key, wrapper in self._wrappers.items():
             ddp.set_layout(wrapper, shapes.get("buckets", {}).get(key, []))
 
 

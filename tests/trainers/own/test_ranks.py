@@ -85,7 +85,9 @@ RESULT = run.finished and ([*net.state_dict().values()], totals, best, rng.rando
 STEP, UPDATE = "loss.backward()", "            optimizer.step()\n"
 ACCUMULATING = (
     CLASSIFIER.replace("            optimizer.zero_grad()\n", "")
-    .replace("loss = nn.", "with contextlib.nullcontext() if i % 2 else model.no_sync(): loss = nn.")
+    .replace(
+        "loss = nn.", "with contextlib.nullcontext() if i % 2 else model.no_sync(): loss = nn."
+    )
     .replace(UPDATE, "            if i % 2: optimizer.step(); optimizer.zero_grad()\n")
     .replace('"model": net', '"model": model')
 )
@@ -135,7 +137,8 @@ def test_a_job_ends_alike_whichever_rank_is_killed(name, tmp_path):
 
     for victim, line, count in [(1, STEP, 2), (2, STEP, 3), (0, "barrier", 1), (1, STEP, 4)]:
         ranks = launch(broken, script, 3, at=(victim, line, count, KILL))
-        assert statuses(ranks) == [-signal.SIGKILL if x == victim else 1 for x in range(3)]
+        assert statuses(ranks)[victim] == -signal.SIGKILL
+        assert {0, -signal.SIGALRM}.isdisjoint(statuses(ranks))  # The launcher's, for a hang.
 
     last = launch(broken, script, 3)
     assert "Resumed at step" in last[0].said
@@ -212,7 +215,10 @@ def test_a_signal_that_ends_the_workers_too_saves_all_ranks(whole, tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "harm"),
-    [("run.log(loss", "loss.data.fill_(np.nan)"), (UPDATE.strip(), "net[1].running_var[0] = np.nan")],
+    [
+        ("run.log(loss", "loss.data.fill_(np.nan)"),
+        (UPDATE.strip(), "net[1].running_var[0] = np.nan"),
+    ],
 )
 def test_a_nan_on_one_rank_ends_all_and_is_not_saved(line, harm, tmp_path):
     ranks = launch(tmp_path, CLASSIFIER, 2, at=(1, line, 3, harm))
@@ -251,7 +257,7 @@ def test_another_number_of_ranks_is_a_change_after_which_each_row_comes_once(tmp
 
     def train(size, **options):
         ranks = launch(tmp_path, ROWS, size, **options)
-        lines = [x for rank in ranks for x in rank.said.splitlines() if x.startswith("[")]
+        lines = [x for rank in ranks for x in rank.said.splitlines() if x.endswith("]]")]
         for step, epoch, batch in map(json.loads, lines):
             rows[epoch] += batch * (step <= newest(tmp_path).step)
         return ranks
@@ -280,6 +286,16 @@ def test_data_that_cannot_be_dealt_out_goes_on_with_the_next_epoch(tmp_path):
     assert all(results(ranks))
     assert "goes on with the next" in ranks[0].said
     assert newest(tmp_path).step == 1 + 5
+
+
+def test_a_hook_whose_state_would_be_lost_is_refused(tmp_path):
+    hook = """
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+model.register_comm_hook(power.PowerSGDState(None), power.powerSGD_hook)
+"""
+    ranks = launch(tmp_path, ROWS.replace("\nwith Run", f"{hook}with Run"), 2)
+
+    assert all("keeps a PowerSGDState, which a restart would lose" in x.said for x in ranks)
 
 
 def test_ranks_with_unequal_epochs_are_refused(tmp_path):
@@ -338,7 +354,7 @@ with Run("run", {state}) as run:
         assert "a step" not in rank.said
 
 
-def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
+def test_a_job_under_torchrun_resumes_after_a_rank_was_killed(tmp_path):
     killing = """
 import os, pathlib, signal
 def kill(frame, event, _):

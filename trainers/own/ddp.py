@@ -5,9 +5,11 @@ ranks or more, the order of a sum depends on the place in the bucket. A restarte
 round its first step otherwise than the unbroken run, unless it gets the layout back.
 """
 
+import contextlib
 import datetime
 import gc
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ from trainers.errors import TrainingError
 
 SWITCHES = ("training", "require_forward_param_sync")
 """The attributes that a restart must get back. The others describe the process's own reducer."""
+
+# Under `gradient_as_bucket_view`, the place of each gradient in its bucket, by its number.
+_views = weakref.WeakKeyDictionary[Any, dict[int, Any]]()
 
 
 def timeout() -> datetime.timedelta | None:
@@ -58,44 +63,75 @@ def refuse_hook_state(wrapper: Any) -> None:
             )
 
 
+def describe_buckets(wrapper: Any) -> dict[str, list[int]]:
+    """The parameters' numbers in the buckets' order, and those whose gradients lie in a bucket."""
+    if not _order_matters(wrapper):
+        return {}
+    order, parameters = [], _parameters(wrapper)
+    if _can_replay(wrapper) and (_settle(wrapper) or wrapper.find_unused_parameters):
+        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+        order = [numbers[id(x)] for bucket in buckets for x in bucket.parameters()]
+    return {"order": order, "views": _note_views(wrapper)}
+
+
 def fix_layout(wrapper: Any) -> None:
     """Where `set_layout` cannot work, lays the buckets out by the parameters, at every start."""
     if _order_matters(wrapper) and not _can_replay(wrapper) and not _settle(wrapper):
-        wrapper.reducer._push_all_rebuilt_params()
-        _settle(wrapper)
-
-
-def layout(wrapper: Any) -> list[int]:
-    """The parameters' numbers in the order of the buckets. Empty if any first layout will do."""
-    if not (_order_matters(wrapper) and _can_replay(wrapper) and _settle(wrapper)):
-        return []
-    numbers = {id(x): number for number, x in enumerate(wrapper._build_params_for_reducer()[0])}
-    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
-    return [numbers[id(x)] for bucket in buckets for x in bucket.parameters()]
+        with _stand_in_gradients(wrapper):
+            wrapper.reducer._push_all_rebuilt_params()
+            _settle(wrapper)
 
 
 def set_layout(wrapper: Any, order: list[int]) -> None:
     """Shows the reducer a backward pass in which the gradients arrive in that order."""
-    parameters, reducer = wrapper._build_params_for_reducer()[0], wrapper.reducer
+    parameters, reducer = _parameters(wrapper), wrapper.reducer
     fits = len(order) == len(parameters) and _order_matters(wrapper) and _can_replay(wrapper)
-    if not fits or wrapper.find_unused_parameters or _settle(wrapper):
+    if not fits or _settle(wrapper):
         return
 
     def arrive(_: Any) -> None:
         for number in order:
             reducer._autograd_hook(number)
 
+    with _stand_in_gradients(wrapper), torch.enable_grad():
+        reducer.prepare_for_forward()
+        reducer.prepare_for_backward([x.view_as(x) for x in parameters])  # None is unused.
+        root = torch.zeros((), device=parameters[0].device, requires_grad=True)
+        root.register_hook(arrive)  # The reducer finishes its work at the end of a backward pass.
+        root.backward()
+        _settle(wrapper)
+
+
+def put_in_buckets(wrapper: Any, numbers: list[int]) -> None:
+    """Moves restored gradients into their buckets, where they are divided with other rounding."""
+    parameters, views = _parameters(wrapper), _views.get(wrapper, {})
+    for number in views.keys() & numbers:
+        parameter, view = parameters[number], views[number]
+        parameter.grad = view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
+
+
+@contextlib.contextmanager
+def _stand_in_gradients(wrapper: Any) -> Iterator[None]:
+    parameters, are_sparse = wrapper._build_params_for_reducer()
     gradients = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = torch.zeros_like(parameter)
-    reducer.prepare_for_forward()
-    reducer.prepare_for_backward([])
-    root = torch.zeros((), device=parameters[0].device, requires_grad=True)
-    root.register_hook(arrive)  # The reducer finishes its work at the end of a backward pass.
-    root.backward()
-    _settle(wrapper)
+    for parameter, is_sparse in zip(parameters, are_sparse, strict=True):
+        parameter.grad = None if is_sparse else torch.zeros_like(parameter)
+    yield
+    _note_views(wrapper)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
+
+
+def _note_views(wrapper: Any) -> list[int]:
+    gradients = (x.grad for x in _parameters(wrapper) if wrapper.gradient_as_bucket_view)
+    views = {number: x for number, x in enumerate(gradients) if x is not None and x._is_view()}
+    _views.setdefault(wrapper, {}).update(views)
+    return list(views)
+
+
+def _parameters(wrapper: Any) -> list[Any]:
+    return wrapper._build_params_for_reducer()[0]
 
 
 def _settle(wrapper: Any) -> bool:

@@ -281,6 +281,7 @@ class Keeper:
         self.carried.load_state_dict(own["carried"])
         set_states(global_generators(), [] if is_new_rank else own["generators"])
         for side in self._sides:
+            side.finish_restore(own["shapes"])
             for key, (old, new) in self._new_settings.items():
                 side.apply(Inventory(state), key, old, new)
 

@@ -78,6 +78,9 @@ class Side:
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
         """Makes the variables that the first step has made in an earlier attempt."""
 
+    def finish_restore(self, shapes: Mapping[str, Any]) -> None:
+        """Does the part of `build` that needs the restored values."""
+
 
 def attribute(key: str, owner: Any, name: str) -> Place:
     get, put = functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)

@@ -107,7 +107,7 @@ class TorchSide(Side):
         return {
             "tensors": {k: [*x.shape] for k, x in tensors.items() if not is_lazy(x)},
             "groups": groups,
-            "buckets": {key: ddp.layout(x) for key, x in self._wrappers.items()},
+            "buckets": {key: ddp.describe_buckets(x) for key, x in self._wrappers.items()},
         }
 
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
@@ -122,7 +122,11 @@ class TorchSide(Side):
             if is_added and optimizer and tensors.keys() >= set(names):
                 optimizer.add_param_group({"params": [tensors[name] for name in names]})
         for key, wrapper in self._wrappers.items():
-            ddp.set_layout(wrapper, shapes.get("buckets", {}).get(key, []))
+            ddp.set_layout(wrapper, shapes.get("buckets", {}).get(key, {}).get("order", []))
+
+    def finish_restore(self, shapes: Mapping[str, Any]) -> None:
+        for key, wrapper in self._wrappers.items():
+            ddp.put_in_buckets(wrapper, shapes.get("buckets", {}).get(key, {}).get("views", []))
 
 
 def _tensors(inventory: Inventory) -> dict[str, Any]:

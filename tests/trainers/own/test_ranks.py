@@ -91,14 +91,20 @@ ACCUMULATING = (
     .replace(UPDATE, "            if i % 2: optimizer.step(); optimizer.zero_grad()\n")
     .replace('"model": net', '"model": model')
 )
+VIEWS = (
+    CLASSIFIER.replace("Parallel(net", "Parallel(net, gradient_as_bucket_view=True")
+    .replace("zero_grad()", "zero_grad(set_to_none=False)")
+    .replace('"model": net', '"model": model')
+)
 SCRIPTS = {
     "classifier": CLASSIFIER,
     "accumulating": ACCUMULATING,
-    "static graph": CLASSIFIER.replace("Parallel(net", "Parallel(net, static_graph=True").replace(
-        '"model": net', '"model": model'
-    ),
-    "break": CLASSIFIER.replace("(loss=loss)\n", "(loss=loss)\n            if i == 3: break\n"),
-    "own logdirs": CLASSIFIER.replace('Run("run"', 'Run("run" + "-other" * rank'),
+    "bucket views": VIEWS,
+    "static graph": VIEWS.replace("(net,", "(net, static_graph=True,"),
+    "unused parameters": VIEWS.replace("(net,", "(net, find_unused_parameters=True,"),
+    "break, and own logdirs": CLASSIFIER.replace(
+        "(loss=loss)\n", "(loss=loss)\n            if i == 3: break\n"
+    ).replace('Run("run"', 'Run("run" + "-other" * rank'),
 }
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
@@ -119,7 +125,7 @@ def newest(folder):
 def assert_same(whole, broken, last):
     folder, ranks = whole
     assert results(last) == results(ranks)
-    assert "Warning" not in "".join(rank.said for rank in last)
+    assert "ResumeWarning" not in "".join(rank.said for rank in last)
     difference = diff(folder / "run", broken / "run")
     assert (difference.variables, difference.curves, difference.unpaired) == ({}, {}, {})
 
@@ -135,7 +141,7 @@ def test_a_job_ends_alike_whichever_rank_is_killed(name, tmp_path):
     script, broken = SCRIPTS[name], tmp_path / "broken"
     whole = tmp_path / "whole", launch(tmp_path / "whole", script, 3)
 
-    for victim, line, count in [(1, STEP, 2), (2, STEP, 3), (0, "barrier", 1), (1, STEP, 4)]:
+    for victim, line, count in [(1, STEP, 2), (2, STEP, 2), (0, "barrier", 1), (1, STEP, 4)]:
         ranks = launch(broken, script, 3, at=(victim, line, count, KILL))
         assert statuses(ranks)[victim] == -signal.SIGKILL
         assert {0, -signal.SIGALRM}.isdisjoint(statuses(ranks))  # The launcher's, for a hang.
@@ -149,10 +155,8 @@ def test_a_job_ends_alike_whichever_rank_is_killed(name, tmp_path):
 
 def test_the_weights_are_those_of_the_loop_without_a_run(tmp_path):
     script = CLASSIFIER.replace("0.1 * torch.rand(4)", "0").replace("Dropout(0.2)", "Identity()")
-    bare = script.replace('Run("run", state, **options)', "contextlib.nullcontext(Bare)").replace(
-        "state = ",
-        "class Bare: epochs, batches, log, log_eval, finished = range, iter, dict, dict, 1\nstate = ",
-    )
+    bare = "class Bare: epochs, batches, log, log_eval, finished = range, iter, dict, dict, True\n"
+    bare += script.replace('Run("run", state, **options)', "contextlib.nullcontext(Bare)")
     launch(tmp_path / "run", script, 3, at=(1, STEP, 8, KILL))
 
     assert results(launch(tmp_path / "run", script, 3)) == results(launch(tmp_path, bare, 3))

@@ -152,9 +152,10 @@ class Keeper:
 
     def _begin_stage(self, of_other_block: Checkpoint | None = None) -> None:
         """The script goes on from its own last loop, and so means what it has changed."""
-        run = self._run
+        run, earlier = self._run, self._run.identity
         if of_other_block:  # Only the position and the writers are restored.
             record = Record.read(of_other_block)
+            earlier = record.identity or earlier
             self._go_to(record)
             self._state.found.clear()
             found = [join_key(OWN, name) for name in (record.own or {})["found"]]
@@ -170,6 +171,8 @@ class Keeper:
         run.stages.log(run.progress, _NO_CHANGE, "", follows=True)
         run.checkpoints.keep_as_end_of_stage()
         run.progress.stopped_by = None
+        for key, value in earlier.start.measures.items():  # By these, `{id}` finds the run again.
+            run.waypoints.add(key, value)
         self._describe({}, None)
 
     def _resume(

@@ -162,3 +162,19 @@ def test_each_version_gets_a_folder_by_its_id(tmp_path):
 
     assert ["Resumed" in each for each in said] == [False, True, False, True], said
     assert len([*tmp_path.glob("runs/*")]) == 2
+
+
+def test_a_script_with_stages_finds_its_id_again(tmp_path):
+    script = """
+import numpy as np
+from trainers import Run
+np.random.seed(0)
+weights = np.ones(3)
+with Run("runs/{id}", {"weights": weights}) as run:
+    for step in run.steps(2):
+        weights += 1
+    for step in run.steps(4):
+        weights *= 2
+"""
+    assert [launch(tmp_path, script).status for _ in range(2)] == [0, 0]
+    assert len([*tmp_path.glob("runs/*")]) == 1

@@ -24,7 +24,7 @@ PYTHON_AND_NUMPY = (random, np.random)
 
 _TENSORFLOWS_DEFAULT_SEED = 87654321
 _sources = contextvars.ContextVar[tuple[Source, ...]]("sources being read", default=())
-_ranks: dict[int, int] = {}  # This process's rank, by the id of each generator that is `apart`.
+_ranks: dict[int, int] = {}  # What `set_apart` was given, by the id of the generator.
 
 
 def set_seed(seed: int) -> None:
@@ -80,16 +80,16 @@ def seed_for(generator: Any, seed: int) -> int:
     return derive_seed(seed, "rank", rank) if rank else seed
 
 
-@contextlib.contextmanager
-def apart(generators: Iterable, rank: int) -> Iterator[None]:
-    """Inside, one seed gives these global generators other numbers on each rank."""
-    ranks = dict.fromkeys(map(id, generators), rank)
-    _ranks.update(ranks)
-    try:
-        yield
-    finally:
-        for key in ranks:
-            _ranks.pop(key, None)
+def get_apart() -> list[int]:
+    return [_ranks.get(id(generator), 0) for generator in global_generators()]
+
+
+def set_apart(ranks: Iterable[int]) -> None:
+    """Gives each global generator a rank. From one seed, each rank gets other numbers."""
+    _ranks.clear()
+    _ranks.update(
+        {id(x): rank for x, rank in zip(global_generators(), ranks, strict=False) if rank}
+    )
 
 
 def remember(generators: Iterable) -> Callable[[], None]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -26,7 +25,7 @@ from trainers.run.record import Record
 from trainers.run.run import Options, Run
 from trainers.run.schedule import Clock, Target, finished_epochs
 from trainers.run.signals import Abandoned
-from trainers.seeding import apart, borrowing, derive_seed, global_generators
+from trainers.seeding import borrowing, derive_seed, get_apart, global_generators, set_apart
 from trainers.watch import frames
 
 _ENDLESS = range(2**62)
@@ -133,8 +132,8 @@ class Block:
             passes.seed, passes.apart = own.get("seed", 0), own.get("apart") or passes.apart
         else:
             run.start_afresh()
-        generators = itertools.compress(global_generators(), passes.apart)
-        stack.enter_context(apart(generators, self._ranks.rank))
+        stack.callback(set_apart, get_apart())
+        set_apart(self._ranks.rank * is_apart for is_apart in passes.apart)
         for side in self._sides:
             stack.enter_context(side.running(run, passes.seed))
         stack.enter_context(self._idle)

@@ -11,7 +11,14 @@ import numpy as np
 
 from trainers.frameworks import is_a
 from trainers.run import signals
-from trainers.seeding import borrowing, derive_seed, global_generators, seed_generators
+from trainers.seeding import (
+    borrowing,
+    derive_seed,
+    get_apart,
+    global_generators,
+    seed_generators,
+    set_apart,
+)
 from trainers.sources import carried, dealing, diagnosis
 from trainers.sources.arrays import Arrays, Batching
 from trainers.sources.base import Listener, Position, Source
@@ -206,13 +213,14 @@ class _Rows:
     def __init__(self, loader: Any) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._is_batched, self._start = loader.batch_sampler is not None, loader.worker_init_fn
-        self._may_draw = _may_draw(loader)
+        self._may_draw, self._apart = _may_draw(loader), get_apart()
         self.generators = Reach(self._dataset, self._collate).generators if self._may_draw else []
 
     def start_worker(self, number: int) -> None:
         """The user's code in a worker must find its own dataset there."""
         info = sys.modules["torch"].utils.data.get_worker_info()
         object.__setattr__(info, "dataset", self._dataset)
+        set_apart(self._apart)  # A worker that was not forked knows nothing of its rank.
         if self._start:
             self._start(number)
             self.generators = Reach(self._dataset, self._collate).generators

@@ -56,7 +56,7 @@ optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
 totals, best = [], float("inf")
 state = {{"model": net, "optimizer": optimizer}}
-options = {{"save_every": 1, "log_every": 2, "keep": Keep(best=1, metric="loss"), **OPTIONS}}
+options = {{"save_every": 1, "log_every": 2, "keep": Keep(last=5), **OPTIONS}}
 with Run("run", state, **options) as run:
     for epoch in run.epochs(3):
         sampler.set_epoch(epoch)
@@ -153,6 +153,23 @@ def test_a_job_ends_alike_whichever_rank_is_killed(name, tmp_path):
     assert [path.name for path in broken.glob("run*")] == ["run"]
 
 
+def test_an_evaluation_of_one_rank_within_an_epoch_is_saved_and_ranked(tmp_path):
+    script = ROWS.replace("**OPTIONS", 'keep=Keep(last=1, best=1, metric="loss")').replace(
+        "print(", "if rank == 1 and run.step % 3 == 0: run.log_eval(loss=abs(run.step - 6))  # "
+    )
+
+    results(launch(tmp_path, script, 2))
+
+    assert Checkpoint.open(tmp_path / "run/checkpoints", "best").step == 6
+
+
+def test_a_break_on_one_rank_ends_the_run_on_all(tmp_path):
+    script = ROWS.replace("RESULT", "        if rank == 1: break\nRESULT")
+
+    assert all(results(launch(tmp_path, script, 2)))
+    assert newest(tmp_path).step == 8
+
+
 def test_the_weights_are_those_of_the_loop_without_a_run(tmp_path):
     script = CLASSIFIER.replace("0.1 * torch.rand(4)", "0").replace("Dropout(0.2)", "Identity()")
     bare = "class Bare: epochs, batches, log, log_eval, finished = range, iter, dict, dict, True\n"
@@ -188,7 +205,7 @@ def test_whatever_stops_one_rank_saves_all_at_the_same_step(whole, tmp_path):
         return statuses(ranks), newest(tmp_path).step
 
     term = "os.kill(os.getpid(), signal.SIGTERM)"
-    overdue = "import trainers.run.schedule as x; x.SAVE_SECONDS = 0; x.LOOP_SECONDS = 0"
+    overdue = "import trainers.run.schedule as x; x.SAVE_SECONDS = 0"
     request = (
         "import time; from trainers import cli; from trainers.run import signals\n"
         "cli.main(['stop', 'run'])\n"
@@ -198,10 +215,11 @@ def test_whatever_stops_one_rank_saves_all_at_the_same_step(whole, tmp_path):
     assert stop((1, "barrier", 1, term)) == ([-signal.SIGTERM] * 3, 5)
     assert stop((0, STEP, 2, request)) == ([128 + signal.SIGTERM] * 3, 7)
     assert stop((1, "with Run", 1, "options['max_seconds'] = 0")) == ([0] * 3, 8)
-    assert stop((1, STEP, 1, "os.kill(os.getpid(), signal.SIGINT)")) == ([1] * 3, 9)
+    assert stop((1, STEP, 2, "os.kill(os.getpid(), signal.SIGINT)")) == ([1] * 3, 10)
 
     last = launch(tmp_path, CLASSIFIER, 3, at=(1, STEP, 1, overdue), save_every=None)
     assert "repeated exactly" in last[0].said
+    assert Checkpoint.open(tmp_path / "run/checkpoints", 11).step == 11  # Rank 1's clock asked.
     assert_same(whole, tmp_path, last)
 
 
@@ -356,6 +374,24 @@ with Run("run", {state}) as run:
     for rank in launch(tmp_path, script, 2):
         assert "is sharded over the ranks (it holds a DTensor)" in rank.said
         assert "a step" not in rank.said
+
+
+def test_jax_arrays_over_several_hosts_are_refused(tmp_path):
+    pytest.importorskip("jax")
+    script = """
+import os, jax, numpy as np
+from trainers import Run
+jax.distributed.initialize(f"127.0.0.1:{os.environ['MASTER_PORT']}", 2, int(os.environ["RANK"]))
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["x"]), jax.P("x"))
+params = {"w": jax.make_array_from_process_local_data(rows, np.ones(2))}
+try:
+    Run("run", {"params": params})
+except Exception as error:
+    RESULT = str(error)
+jax.distributed.shutdown()
+"""
+    for error in results(launch(tmp_path, script, 2)):
+        assert error.startswith("state['params'] is sharded over the ranks (it holds a JAX array")
 
 
 def test_a_job_under_torchrun_resumes_after_a_rank_was_killed(tmp_path):

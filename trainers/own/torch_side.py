@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from checkpointing.internal import Inventory
+from trainers.frameworks import is_a
 from trainers.own import ddp
 from trainers.own.side import Side, attribute
 from trainers.seeding import seed_for
@@ -50,7 +51,7 @@ class TorchSide(Side):
         if isinstance(value, torch.optim.Optimizer):  # Its `settings` are compared by themselves.
             sizes = [len(group["params"]) for group in value.param_groups]
             return Parts(type(value).__name__, {"parameters in each group": sizes})
-        if isinstance(value, torch.nn.Module):
+        if _is_module(value):
             parameters = dict(value.named_parameters(recurse=False))
             frozen = [name for name, each in parameters.items() if not each.requires_grad]
             hooks = [hook for owner in (value, *parameters.values()) for hook in _hooks(owner)]
@@ -65,7 +66,7 @@ class TorchSide(Side):
 
     def attributes(self, inventory: Inventory) -> Iterator[Place]:
         for key, part in inventory.parts.items():
-            if isinstance(part, torch.nn.Module):
+            if _is_module(part):
                 for name, module in part.named_modules(prefix=key):
                     plain = (k for k, x in vars(module).items() if isinstance(x, int | float))
                     if not isinstance(module, DistributedDataParallel):
@@ -129,8 +130,13 @@ class TorchSide(Side):
             ddp.put_in_buckets(wrapper, shapes.get("buckets", {}).get(key, {}).get("views", []))
 
 
+def _is_module(value: Any) -> bool:
+    """A Keras layer is one too, but Keras's side looks after it."""
+    return isinstance(value, torch.nn.Module) and not is_a(value, "keras.Layer")
+
+
 def _tensors(inventory: Inventory) -> dict[str, Any]:
-    modules = {k: x for k, x in inventory.parts.items() if isinstance(x, torch.nn.Module)}
+    modules = {k: x for k, x in inventory.parts.items() if _is_module(x)}
     named = (
         x for key, m in modules.items() for x in (*m.named_parameters(key), *m.named_buffers(key))
     )

@@ -164,6 +164,24 @@ def test_each_version_gets_a_folder_by_its_id(tmp_path):
     assert len([*tmp_path.glob("runs/*")]) == 2
 
 
+def test_a_loop_without_a_seed_resumes_in_the_same_process(tmp_path):
+    script = """
+import numpy as np
+from trainers import Run
+def train(steps):
+    weights = np.ones(3)
+    with Run("run", {"weights": weights}) as run:
+        for step in run.steps(steps):
+            weights += np.random.rand()
+train(2)
+train(4)
+"""
+    attempt = launch(tmp_path, script)
+
+    assert attempt.status == 0, attempt.said
+    assert "Resumed at step 2" in attempt.said
+
+
 def test_a_script_with_stages_finds_its_id_again(tmp_path):
     script = """
 import numpy as np

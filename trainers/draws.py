@@ -3,11 +3,14 @@
 Importing `trainers` notes the state of Python's and NumPy's global generators, and changes neither.
 """
 
+import contextlib
+import copy
 import importlib
 import json
 import os
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -65,6 +68,17 @@ def moved_since_import() -> list[str]:
 def numpy_is_seeded() -> bool:
     """`np.random.seed` drops the entropy that the generator has started from."""
     return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def on_a_copy_of_numpy() -> Iterator[None]:
+    """Seeding `np.random` inside leaves `numpy_is_seeded` as it was."""
+    module: Any = np.random
+    module.set_bit_generator(copy.deepcopy(original := module.get_bit_generator()))
+    try:
+        yield
+    finally:
+        module.set_bit_generator(original)
 
 
 def keep(folder: Any) -> None:

@@ -1,14 +1,11 @@
 """One `with` block of a `Run`: its folder, its signals, and the outer loops in it."""
 
 import contextlib
-import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
-
-import numpy as np
 
 from checkpointing.internal import Inventory
 from summaries import SummaryWriter
@@ -112,9 +109,7 @@ class Block:
             stack.enter_context(self._ending_together())
             stack.enter_context(contextlib.suppress(Abandoned))
             stack.enter_context(borrowing(global_generators()))
-            # Once the run has seeded it, a later block would take NumPy for seeded by the script.
-            stack.callback(np.random.set_bit_generator, bits := np.random.get_bit_generator())
-            np.random.set_bit_generator(copy.deepcopy(bits))
+            stack.enter_context(draws.on_a_copy_of_numpy())
             stack.enter_context(frameworks.using(self._framework))
             with ranks.sharing_errors():
                 self._open(stack)

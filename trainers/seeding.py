@@ -25,6 +25,7 @@ PYTHON_AND_NUMPY = (random, np.random)
 _TENSORFLOWS_DEFAULT_SEED = 87654321
 _without_tensorflow: list[int] = []  # The seed, if it was set on another backend of Keras.
 _sources = contextvars.ContextVar[tuple[Source, ...]]("sources being read", default=())
+_ranks: dict[int, int] = {}  # What `set_apart` was given, by the id of the generator.
 
 
 def set_seed(seed: int) -> None:
@@ -35,7 +36,8 @@ def set_seed(seed: int) -> None:
     """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise ValueError(f"The seed is {seed!r}; give a whole number from 0 to {2**32 - 1}.")
-    seed_generators(seed := operator.index(seed), PYTHON_AND_NUMPY)
+    random.seed(seed := operator.index(seed))
+    np.random.seed(seed)
     if frameworks.current() == "tensorflow" or "keras" in sys.modules:
         import keras  # The program may import it only after this call, and it must be seeded then.
 
@@ -76,7 +78,25 @@ def seed_generators(seed: int, generators: Iterable) -> None:
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
         else:
-            (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+            own = seed_for(generator, seed) if _ranks else seed
+            (getattr(generator, "manual_seed", None) or generator.seed)(own)
+
+
+def seed_for(generator: Any, seed: int) -> int:
+    rank = _ranks.get(id(generator))
+    return derive_seed(seed, "rank", rank) if rank else seed
+
+
+def get_apart() -> list[int]:
+    return [_ranks.get(id(generator), 0) for generator in global_generators()]
+
+
+def set_apart(ranks: Iterable[int]) -> None:
+    """Gives each global generator a rank. From one seed, each rank gets other numbers."""
+    _ranks.clear()
+    _ranks.update(
+        {id(x): rank for x, rank in zip(global_generators(), ranks, strict=False) if rank}
+    )
 
 
 def remember(generators: Iterable) -> Callable[[], None]:

@@ -36,6 +36,9 @@ class Side:
         """Surrounds the `with` block."""
         return contextlib.nullcontext()
 
+    def prepare(self, inventory: Inventory) -> None:
+        """Takes all the parts that an outer loop uses, before any of them is restored."""
+
     def follow(self, datasets: list[Any]) -> None:
         """Takes the `tf.data` stages that a loop can reach."""
 
@@ -75,6 +78,9 @@ class Side:
 
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
         """Makes the variables that the first step has made in an earlier attempt."""
+
+    def finish_restore(self, shapes: Mapping[str, Any]) -> None:
+        """Does the part of `build` that needs the restored values."""
 
 
 def attribute(key: str, owner: Any, name: str) -> Place:

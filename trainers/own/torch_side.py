@@ -4,11 +4,14 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from checkpointing.internal import Inventory
 from trainers.frameworks import is_a
+from trainers.own import ddp
 from trainers.own.side import Side, attribute
+from trainers.seeding import seed_for
 from trainers.watch import digests
 from trainers.watch.code import returns_value
 from trainers.watch.description import Parts, is_authored, is_authored_function
@@ -19,6 +22,9 @@ _Scheduler = torch.optim.lr_scheduler.LRScheduler
 
 class TorchSide(Side):
     has_generators = torch.cuda.is_available()
+
+    def __init__(self) -> None:
+        self._wrappers: dict[str, Any] = {}
 
     def seed(self) -> int | None:
         """Left to itself, PyTorch takes a far larger number."""
@@ -33,7 +39,13 @@ class TorchSide(Side):
         }
 
     def reseed(self, purpose: str, number: int, seed: int) -> None:
-        torch.cuda.manual_seed_all(seed)
+        torch.cuda.manual_seed_all(seed_for(torch.default_generator, seed))
+
+    def prepare(self, inventory: Inventory) -> None:
+        self._wrappers = ddp.wrappers(_tensors(inventory))
+        for wrapper in self._wrappers.values():
+            ddp.refuse_hook_state(wrapper)
+            ddp.fix_layout(wrapper)
 
     def describe(self, known: Collection[int], value: Any) -> str | Parts | None:
         if isinstance(value, torch.optim.Optimizer):  # Its `settings` are compared by themselves.
@@ -57,9 +69,12 @@ class TorchSide(Side):
             if _is_module(part):
                 for name, module in part.named_modules(prefix=key):
                     plain = (k for k, x in vars(module).items() if isinstance(x, int | float))
-                    yield from (attribute(name, module, each) for each in plain)
+                    if not isinstance(module, DistributedDataParallel):
+                        yield from (attribute(name, module, each) for each in plain)
                 for name, parameter in part.named_parameters(prefix=key):
                     yield attribute(name, parameter, "requires_grad")
+        for key, wrapper in self._wrappers.items():
+            yield from (attribute(f"{key}/.wrapper", wrapper, name) for name in ddp.SWITCHES)
 
     def settings(self, inventory: Inventory) -> dict[str, Any]:
         return {
@@ -84,7 +99,7 @@ class TorchSide(Side):
                     part.base_lrs = [each["initial_lr"] for each in part.optimizer.param_groups]
 
     def shapes(self, inventory: Inventory) -> dict[str, Any]:
-        """Those that lazy modules have taken, and the parameters in each optimizer's groups."""
+        """Those that lazy modules have taken, and the parameters in each group and bucket."""
         tensors = _tensors(inventory)
         keys = {id(tensor): key for key, tensor in tensors.items()}
         groups = {
@@ -93,6 +108,7 @@ class TorchSide(Side):
         return {
             "tensors": {k: [*x.shape] for k, x in tensors.items() if not is_lazy(x)},
             "groups": groups,
+            "buckets": {key: ddp.describe_buckets(x) for key, x in self._wrappers.items()},
         }
 
     def build(self, state: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
@@ -106,6 +122,12 @@ class TorchSide(Side):
             is_added = key not in groups and isinstance(optimizer, torch.optim.Optimizer)
             if is_added and optimizer and tensors.keys() >= set(names):
                 optimizer.add_param_group({"params": [tensors[name] for name in names]})
+        for key, wrapper in self._wrappers.items():
+            ddp.set_layout(wrapper, shapes.get("buckets", {}).get(key, {}).get("order", []))
+
+    def finish_restore(self, shapes: Mapping[str, Any]) -> None:
+        for key, wrapper in self._wrappers.items():
+            ddp.put_in_buckets(wrapper, shapes.get("buckets", {}).get(key, {}).get("views", []))
 
 
 def _is_module(value: Any) -> bool:

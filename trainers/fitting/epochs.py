@@ -5,16 +5,15 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from trainers.errors import TrainingError
 from trainers.fitting.data import Data
 from trainers.seeding import borrowing, remember
 from trainers.sources import Cursor, Listener, Source, open_source
 from trainers.sources.base import Position
+from trainers.sources.wrapper import Wrapper
 
 
-class KerasEpochs(Source):
+class KerasEpochs(Wrapper):
     """Cuts another source's passes into epochs of `data.steps` batches. A pass's end ends one too.
 
     Args:
@@ -36,20 +35,10 @@ class KerasEpochs(Source):
         first: int = 0,
         beside: Source | None = None,
     ) -> None:
-        super().__init__(listener)
+        super().__init__(open_source(data.batches, data.seed, listener, workers), listener)
         self._data, self._beside = data, beside
-        self._passes: Any = open_source(data.batches, data.seed, listener, workers)
         self.epoch, self.is_steered = first - 1, False
         self._start = self.state_dict()
-
-    # These are as the passes have them.
-    runs_python = property(lambda self: self._passes.runs_python)
-    shared = property(lambda self: self._passes.shared)
-    generators = property(lambda self: self._passes.generators)
-    in_use = property(lambda self: self._passes.in_use)
-    places = property(lambda self: self._passes.places)
-    is_behind = property(lambda self: self._passes.is_behind)
-    is_paused = property(lambda self: self._passes.is_paused)
 
     @property
     def room(self) -> int:
@@ -57,10 +46,10 @@ class KerasEpochs(Source):
 
     def peek(self) -> Any:
         self.prepare()
-        return self._passes.peek()
+        return self._inner.peek()
 
     def prepare(self) -> None:
-        passes = self._passes
+        passes = self._inner
         if isinstance(self._data.batches, Iterator) and passes.between_epochs and passes.taken:
             raise TrainingError(
                 "The generator has run out of batches, and cannot start again. Make it endless "
@@ -71,27 +60,24 @@ class KerasEpochs(Source):
             self.epoch, self.taken, self.between_epochs = self.epoch + 1, 0, False
         passes.prepare()
 
-    def example(self) -> Any:
-        return self._passes.example()
-
     def batch_spec(self) -> Any:
-        return self._passes.batch_spec() if self._data.spec is None else self._data.spec
+        return self._inner.batch_spec() if self._data.spec is None else self._data.spec
 
     def take(self, count: int) -> Iterator:
-        before = self._passes.taken
-        yield from self._passes.take(count)
-        self._count(self._passes.taken - before)
+        before = self._inner.taken
+        yield from self._inner.take(count)
+        self._count(self._inner.taken - before)
 
     def cursor(self, count: int) -> Cursor | None:
-        return self._passes.cursor(count)
+        return self._inner.cursor(count)
 
     def advance(self, count: int, value: Any, more: bool) -> None:
-        self._passes.advance(count, value, more)
+        self._inner.advance(count, value, more)
         self._count(count)
 
     def _count(self, batches: int) -> None:
         self.taken += batches
-        self.between_epochs = self._passes.between_epochs or not self.room
+        self.between_epochs = self._inner.between_epochs or not self.room
         if self.between_epochs and self._data.steps and self.taken < (self._data.length or 0):
             warnings.warn(
                 f"Your input ran out of data after {self.taken} of {self._data.length} steps, so "
@@ -99,31 +85,15 @@ class KerasEpochs(Source):
                 stacklevel=1,
             )
 
-    def take_turns(self) -> None:
-        self._passes.take_turns()
-
-    def disturb(self) -> None:
-        self._passes.disturb()
-
     def verify(self) -> None:
         with borrowing(self._common_generators()):
-            self._passes.verify()
+            self._inner.verify()
 
-    def pause(self) -> None:
-        self._passes.pause()
-
-    # Callbacks and earlier calls.
-
-    def skip_orders(self, count: int) -> None:
-        """Has a dataset's shuffles start that many epochs on, past those of earlier calls."""
-        if isinstance(self._data.batches, tf.data.Dataset):
-            shuffles = self._passes.epochs.shuffles
-            state = shuffles.state_dict()
-            shuffles.load_state_dict(state | {"starts": [2 * count] * len(state["starts"])})
+    # Callbacks.
 
     def notice(self, variables: bool, values: bool) -> None:
         """Takes in that callbacks may have assigned variables, or have set Python's values."""
-        if not self.is_steered and (epochs := getattr(self._passes, "epochs", None)):
+        if not self.is_steered and (epochs := getattr(self._inner, "epochs", None)):
             reads_variables = bool(epochs.pipeline and epochs.pipeline.reads_variables)
             self.is_steered = (variables and reads_variables) or (values and epochs.runs_python)
 
@@ -135,7 +105,7 @@ class KerasEpochs(Source):
     # Saving the position, and getting back to it.
 
     def _notes(self) -> dict[str, Any]:
-        passes = self._passes.state_dict()
+        passes = self._inner.state_dict()
         if self.is_steered and "first" in passes["source"]:  # It need not come the same again.
             passes["source"] |= {"first": None, "origin": ""}
         if self._data.is_derived and "first" in passes["source"]:
@@ -146,14 +116,14 @@ class KerasEpochs(Source):
         self.epoch, self.taken, self.between_epochs = position
         self.between_epochs |= self.room <= 0  # `steps_per_epoch` may have been lowered.
         with borrowing(self._common_generators()):
-            self._passes.seek(notes["passes"] | {"step": self._step})
+            self._inner.seek(notes["passes"] | {"step": self._step})
 
     def catch_up(self) -> None:
         if self._beside and self._common_generators():
             self._beside.catch_up()
-        if self._passes.is_behind:
+        if self._inner.is_behind:
             with borrowing(self._common_generators()):
-                self._passes.catch_up()
+                self._inner.catch_up()
 
     @contextlib.contextmanager
     def undone_on(self, error: type[BaseException]) -> Iterator[None]:
@@ -168,4 +138,4 @@ class KerasEpochs(Source):
 
     def _common_generators(self) -> list[Any]:
         theirs = {*map(id, self._beside.generators)} if self._beside else set()
-        return [generator for generator in self._passes.generators if id(generator) in theirs]
+        return [generator for generator in self._inner.generators if id(generator) in theirs]

@@ -135,6 +135,9 @@ class Source(abc.ABC):
     def take_turns(self) -> None:  # noqa: B027 (most sources have no threads)
         """Says that other code draws from the global generators, so no thread of the data may."""
 
+    def skip_orders(self, count: int) -> None:  # noqa: B027 (only a dataset has shuffles)
+        """Has a dataset's shuffles start that many epochs on, past those of earlier calls."""
+
     def disturb(self) -> None:  # noqa: B027 (most sources have nothing `in_use`)
         """Says that other code has used what is `in_use`, so the batches depend on chance."""
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from trainers.errors import TrainingError
 from trainers.sources.base import Cursor, Listener, OwnRows, Position, Source
 from trainers.sources.batches import fingerprint
+from trainers.sources.wrapper import Wrapper
 
 _OWN = "each worker's own"
 
@@ -67,7 +68,7 @@ def any_size(spec: Any) -> Any:
     return tf.nest.map_structure(relax, spec)
 
 
-class Shards(Source):
+class Shards(Wrapper):
     """Surrounds the source of one worker.
 
     Args:
@@ -77,50 +78,28 @@ class Shards(Source):
     def __init__(
         self, open_local: Callable[[OwnRows], Source], workers: Workers, listener: Listener
     ) -> None:
-        super().__init__(listener)
-        self._workers, self._local = workers, open_local(self._rows)
-        self.kind, self.length = self._local.kind, self._local.length
+        super().__init__(open_local(self._rows), listener)
+        self._workers = workers
+        self.kind, self.length = self._inner.kind, self._inner.length
         self._is_own: bool | None = None  # Until the first batches have been compared.
         self._batch: Any = None
 
-    runs_python = property(lambda self: self._local.runs_python)
-    shared = property(lambda self: self._local.shared)
-    generators = property(lambda self: self._local.generators)
-    in_use = property(lambda self: self._local.in_use)
-    places = property(lambda self: self._local.places)
-    is_behind = property(lambda self: self._local.is_behind)
-    is_paused = property(lambda self: self._local.is_paused)
-    epochs = property(lambda self: self._local.epochs)
-
-    def take_turns(self) -> None:
-        self._local.take_turns()
-
-    def disturb(self) -> None:
-        self._local.disturb()
-
-    def verify(self) -> None:
-        self._local.verify()
-
-    def pause(self) -> None:
-        self._local.pause()
-
-    def example(self) -> Any:
-        return self._local.example()
+    epochs = property(lambda self: self._inner.epochs)
 
     def batch_spec(self) -> Any:
-        spec = self._local.batch_spec()
+        spec = self._inner.batch_spec()
         return any_size(spec) if self._has_own_rows() else spec
 
     def prepare(self) -> None:
         if not self._is_own or self.between_epochs:
-            self._local.prepare()
+            self._inner.prepare()
             self._follow()
-        self._local.catch_up()
+        self._inner.catch_up()
         self._has_own_rows()
 
     def peek(self) -> Any:
         self.prepare()
-        local = self._local
+        local = self._inner
         if self._is_own and self._batch is None:
             own = None if local.between_epochs else local.peek()
             self._batch = joined(self._workers, own, local.example())
@@ -128,55 +107,55 @@ class Shards(Source):
 
     def take(self, count: int) -> Iterator:
         if not self._is_own:
-            yield from self._local.take(count)
+            yield from self._inner.take(count)
             self._follow()
         while self._is_own and count and not self.between_epochs:
             yield self.peek()
-            list(self._local.take(1))
+            list(self._inner.take(1))
             self._batch, self.taken, count = None, self.taken + 1, count - 1
-            self.between_epochs = not self._workers.highest(not self._local.between_epochs)[0]
+            self.between_epochs = not self._workers.highest(not self._inner.between_epochs)[0]
             self.length = self.taken if self.between_epochs else self.length
 
     def cursor(self, count: int) -> Cursor | None:
-        return None if self._is_own else self._local.cursor(count)
+        return None if self._is_own else self._inner.cursor(count)
 
     def advance(self, count: int, value: Any, more: bool) -> None:
-        self._local.advance(count, value, more)
+        self._inner.advance(count, value, more)
         self._follow()
 
     def catch_up(self) -> None:
-        self._local.catch_up()
+        self._inner.catch_up()
         if not self._is_own:
             self._follow()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() if self._is_own else self._local.state_dict()
+        return super().state_dict() if self._is_own else self._inner.state_dict()
 
     def seek(self, record: dict[str, Any]) -> None:
         self._batch, self._step = None, record.get("step", 0)
         if record["source"]["kind"] == _OWN:
             self._go_to(Position(**record["position"]), record["source"])
         else:
-            self._local.seek(record)
+            self._inner.seek(record)
             self._follow()
 
     def _notes(self) -> dict[str, Any]:
-        return {"kind": _OWN, "workers": self._workers.exchange(self._local.state_dict())}
+        return {"kind": _OWN, "workers": self._workers.exchange(self._inner.state_dict())}
 
     def _go_to(self, position: Position, notes: dict[str, Any]) -> None:
         was, now = len(notes["workers"]), len(self._workers.exchange(None))
         if was == now:
-            self._local.seek(notes["workers"][self._workers.rank] | {"step": self._step})
+            self._inner.seek(notes["workers"][self._workers.rank] | {"step": self._step})
         else:  # The shards are others, so the rest of the epoch cannot be found.
             self._listener.data_has_changed(f"the data had {was} shards, and now has {now}")
             position = position._replace(ended=True)
-            self._local.seek({"position": position._asdict(), "source": {"kind": self.kind}})
+            self._inner.seek({"position": position._asdict(), "source": {"kind": self.kind}})
         self.epoch, self.taken, self.between_epochs = position
         self._is_own = True
 
     def _has_own_rows(self) -> bool:
         if self._is_own is None:
-            self._is_own = differ(self._workers, self._local.example())
+            self._is_own = differ(self._workers, self._inner.example())
         return self._is_own
 
     def _rows(self, size: int) -> slice:
@@ -184,7 +163,7 @@ class Shards(Source):
         return slice(size) if self._is_own or not own_rows else own_rows(size)
 
     def _follow(self) -> None:
-        local = self._local
+        local = self._inner
         self.epoch, self.taken, self.between_epochs = local.epoch, local.taken, local.between_epochs
         self.length = self.length if self._is_own else local.length
 

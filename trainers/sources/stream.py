@@ -86,6 +86,12 @@ class StreamSource(Source):
         if self.epochs.runs_python and self.epochs.reach.uses_global_generators:
             self.epochs = self._new_epochs(in_turn=True)
 
+    def skip_orders(self, count: int) -> None:
+        if self.epochs.pipeline and not self.epochs.is_function:
+            state = self.epochs.shuffles.state_dict()
+            state["starts"] = [2 * count] * len(state["starts"])
+            self.epochs.shuffles.load_state_dict(state)
+
     def disturb(self) -> None:
         self._is_disturbed = True
 

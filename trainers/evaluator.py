@@ -24,7 +24,8 @@ from trainers.results import as_floats, as_tensors
 from trainers.running_metrics import RunningMetrics, directions
 from trainers.seeding import keeping_generators
 from trainers.sources.observers import Passes
-from trainers.sources.shards import JoinedPass, differ
+from trainers.sources.peers import differ
+from trainers.sources.shards import JoinedPass
 from trainers.watch.description import Parts
 from trainers.watch.places import find
 

@@ -16,7 +16,7 @@ def open_source(data: Any, seed: int, listener: Listener, workers: Any = None) -
     Args:
         workers: The `Placement` of the steps, if other processes may share the data.
     """
-    from trainers.sources import arrays, indexed, shards, stream
+    from trainers.sources import arrays, indexed, shards, splitting, stream
 
     if data is None:
         return indexed.EmptySource(listener)
@@ -26,5 +26,8 @@ def open_source(data: Any, seed: int, listener: Listener, workers: Any = None) -
             return indexed.ArraySource(data, seed, listener, own_rows)
         return stream.StreamSource(data, seed, listener)
 
-    has_peers = workers and workers.has_peers
-    return shards.Shards(open_local, workers, listener) if has_peers else open_local(None)
+    # One process may go on with a run whose workers had divided the files.
+    split = splitting.FileSplit(data) if workers and splitting.reads_files(data) else None
+    if split or (workers and workers.has_peers):
+        return shards.Shards(open_local, workers, listener, split)
+    return open_local(None)

@@ -1,60 +1,25 @@
 """Lets each worker of a job have rows of its own.
 
-Workers whose first batches are the same read the same global batches. Otherwise each step's global
-batch is made of one batch from each worker that still has one, so the engine sees no difference.
+Workers whose first batches are the same have the same data, and divide its files if they can.
+Otherwise each step's global batch is made of one batch from each worker that still has one. Either
+way, the engine sees no difference.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
-from trainers.errors import TrainingError
+from trainers.seeding import remember
 from trainers.sources.base import Cursor, Listener, OwnRows, Position, Source
-from trainers.sources.batches import fingerprint
+from trainers.sources.peers import Workers, differ, joined
+from trainers.sources.shares import Shares
+from trainers.sources.splitting import FileSplit
+from trainers.sources.stream import StreamSource
 from trainers.sources.wrapper import Wrapper
 
 _OWN = "each worker's own"
-
-
-class Workers(Protocol):
-    """The processes that read the data. Each must make the same calls in the same order."""
-
-    own_rows: OwnRows | None
-
-    @property
-    def rank(self) -> int: ...
-    def highest(self, *values: int) -> tuple[int, ...]: ...
-    def exchange(self, value: Any) -> list[Any]: ...
-
-
-def differ(workers: Workers, batch: Any) -> bool:
-    return len(set(workers.exchange(fingerprint(batch)))) > 1
-
-
-def joined(workers: Workers, batch: Any, like: Any) -> Any:
-    """The batches of all workers as one. A worker that has run out gives None."""
-    own = () if batch is None else tf.nest.flatten(batch, expand_composites=True)
-    everyones = workers.exchange([None if x is None else x.numpy() for x in own])
-    parts = (
-        [None if array is None else tf.constant(array) for array in arrays]
-        for arrays in everyones
-        if arrays
-    )
-    batches = [tf.nest.pack_sequence_as(like, x, expand_composites=True) for x in parts]
-    try:
-        return tf.nest.map_structure(_concat, *batches)
-    except tf.errors.InvalidArgumentError:
-        raise TrainingError(
-            "The workers' batches differ in more than their number of rows.",
-            "Pad them to one shape, or make them ragged.",
-        ) from None
-
-
-def _concat(*parts: Any) -> Any:
-    if isinstance(parts[0], tf.SparseTensor):
-        return tf.sparse.concat(0, list(parts))
-    return parts[0] if parts[0] is None or parts[0].shape.rank == 0 else tf.concat(parts, 0)
 
 
 def any_size(spec: Any) -> Any:
@@ -73,24 +38,35 @@ class Shards(Wrapper):
 
     Args:
         open_local: Makes that source, given which rows of a batch it has to read.
+        split: For a dataset that reads files.
     """
 
     def __init__(
-        self, open_local: Callable[[OwnRows], Source], workers: Workers, listener: Listener
+        self,
+        open_local: Callable[[OwnRows], Source],
+        workers: Workers,
+        listener: Listener,
+        split: FileSplit | None,
     ) -> None:
         super().__init__(open_local(self._rows), listener)
-        self._workers = workers
+        self._workers, self._whole = workers, self._inner
+        self._split = split if split and split.is_wanted else None
+        self._is_new = True  # No epoch has begun.
         self.kind, self.length = self._inner.kind, self._inner.length
-        self._is_own: bool | None = None  # Until the first batches have been compared.
+        # It is None until the first batches have been compared.
+        self._is_own: bool | None = None if workers.has_peers else False
         self._batch: Any = None
 
-    epochs = property(lambda self: self._inner.epochs)
+    epochs = property(lambda self: self._whole.epochs)
 
     def batch_spec(self) -> Any:
         spec = self._inner.batch_spec()
         return any_size(spec) if self._has_own_rows() else spec
 
     def prepare(self) -> None:
+        if self._is_new and self._split and self._workers.has_peers:
+            self._try_to_split(self._split)
+        self._is_new = False
         if not self._is_own or self.between_epochs:
             self._inner.prepare()
             self._follow()
@@ -133,11 +109,19 @@ class Shards(Wrapper):
 
     def seek(self, record: dict[str, Any]) -> None:
         self._batch, self._step = None, record.get("step", 0)
-        if record["source"]["kind"] == _OWN:
-            self._go_to(Position(**record["position"]), record["source"])
-        else:
-            self._inner.seek(record)
-            self._follow()
+        position, notes = Position(**record["position"]), record["source"]
+        self._is_new = position.epoch < 0
+        if isinstance(self._inner, Shares):
+            self._inner.close()
+        self._inner = self._whole
+        if notes["kind"] == _OWN:
+            self._go_to(position, notes)
+            return
+        if notes["kind"] == Shares.kind:  # Any other run goes on as it began, with all the files.
+            with contextlib.suppress(LookupError):  # The whole source then reports the change.
+                self._inner, self._is_own = self._shares(len(notes["shares"])), False
+        self._inner.seek(record)
+        self._follow()
 
     def _notes(self) -> dict[str, Any]:
         return {"kind": _OWN, "workers": self._workers.exchange(self._inner.state_dict())}
@@ -152,6 +136,36 @@ class Shards(Wrapper):
             self._inner.seek({"position": position._asdict(), "source": {"kind": self.kind}})
         self.epoch, self.taken, self.between_epochs = position
         self._is_own = True
+
+    def _try_to_split(self, split: FileSplit) -> None:
+        whole, count = self._whole, len(self._workers.exchange(None))
+        start, put_back = whole.state_dict(), remember(whole.generators)
+        # The same paths may hold other rows on each host, so the first batches are compared too.
+        if differ(self._workers, split.files) or self._has_own_rows():
+            return
+        try:
+            shares = self._shares(count)
+            whole.seek(start)  # It stops reading.
+            put_back()
+            if not shares.start():
+                shares.close()
+                raise LookupError("one worker's files have no rows")
+        except LookupError as obstacle:
+            if split.is_demanded:
+                self._listener.warn(
+                    f"The data has auto_shard_policy FILE, but {obstacle}, so every worker reads "
+                    "all the files. Change that, or give each worker its own with shard()."
+                )
+        else:
+            self._inner = shares
+
+    def _shares(self, count: int) -> Shares:
+        """Raises `LookupError` with the reason if the data cannot be split so."""
+        if not (self._split and isinstance(self._whole, StreamSource)):
+            raise LookupError("it is no dataset of files")
+        if obstacle := next(self._split.obstacles(count), None):
+            raise LookupError(obstacle)
+        return Shares(self._split, self._whole, count, self._workers, self._listener)
 
     def _has_own_rows(self) -> bool:
         if self._is_own is None:

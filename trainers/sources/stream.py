@@ -34,7 +34,7 @@ class StreamSource(Source):
         if not batches.is_function(data):
             batches.check_batches(data, "data")
         self._data, self._new_epochs = data, functools.partial(Epochs, data, seed, **options)
-        self.epochs = self._new_epochs()
+        self.epochs, self.seed, self._skipped = self._new_epochs(), seed, 0
         self.epoch = self.epochs.first - 1
         self._reader = Reader(())
         self._example: Any = None
@@ -87,10 +87,18 @@ class StreamSource(Source):
             self.epochs = self._new_epochs(in_turn=True)
 
     def skip_orders(self, count: int) -> None:
+        self._skipped = count
         if self.epochs.pipeline and not self.epochs.is_function:
             state = self.epochs.shuffles.state_dict()
             state["starts"] = [2 * count] * len(state["starts"])
             self.epochs.shuffles.load_state_dict(state)
+
+    def like(self, data: Any, seed: int) -> "StreamSource":
+        """A source of other data, which takes turns and skips orders as this one does."""
+        in_turn = bool(self.epochs.pipeline and self.epochs.pipeline.in_turn)
+        source = StreamSource(data, seed, self._listener, in_turn=in_turn)
+        source.skip_orders(self._skipped)
+        return source
 
     def disturb(self) -> None:
         self._is_disturbed = True

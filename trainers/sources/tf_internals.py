@@ -23,6 +23,11 @@ def inputs(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
     return stage._inputs()
 
 
+def reading_of(reader: tf.data.Dataset) -> tf.data.Dataset:
+    """The `flat_map` or `interleave` over paths that a reader such as `TextLineDataset` hides."""
+    return reader._impl
+
+
 def stage_name(stage: tf.data.Dataset) -> str:
     """The transformation that made a stage: "Shuffle", "Repeat" and so on."""
     return type(stage).__name__.removeprefix("_").partition("Dataset")[0]

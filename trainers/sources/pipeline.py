@@ -85,7 +85,9 @@ class Pipeline:
         self.dataset, self.in_turn = dataset, in_turn
         self.stages = [Stage(stage, later) for stage, later in walk(dataset)]
         self.variables = list({id(v): v for s in self.stages for v in s.variables}.values())
-        self.reads_variables = any(graph.variables for s in self.stages for graph in s.graphs)
+        # A seeded map still lists the generators that it was traced with, but captures none.
+        names_variables = any(graph.variables for s in self.stages for graph in s.graphs)
+        self.reads_variables = names_variables and self.has_resources
         self.runs_python = any(stage.runs_python for stage in self.stages)
         self.has_generator = any(n.op == "GeneratorDataset" for s in self.stages for n in s.nodes)
         self.is_endless = any(

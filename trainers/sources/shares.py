@@ -6,7 +6,7 @@ any number of workers can go on with it, and then each reads several shares, or 
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -88,6 +88,7 @@ class Shares(Source):
                 self._own[index] = _Share(whole.like(split.share(index, count, seed), seed))
         self.length = math.inf if split.passes < 0 else batches.length(split.dataset)
         self._passes = 0  # How many this epoch has begun.
+        self._at_hand = [0] * count  # The rows that each share is known to have ready.
         self._before: dict[str, Any] = {}  # The place before the coming batch was read.
         self._drop_rows()
 
@@ -185,13 +186,16 @@ class Shares(Source):
     def _read_within_pass(self) -> bool:
         """Adds rows to the coming batch. Returns whether the pass had enough to fill it."""
         while sum(self._counts) < self._size:
-            own = {index: share.rows_at_hand() for index, share in self._own.items()}
-            at_hand = self._workers.highest(*(own.get(i, 0) for i in range(len(self._even))))
-            if not any(at_hand):
+            if not all(self._at_hand):
+                own = {index: share.rows_at_hand() for index, share in self._own.items()}
+                counts = (own.get(index, 0) for index in range(len(self._even)))
+                self._at_hand = list(self._workers.highest(*counts))
+            if not any(self._at_hand):
                 return False
-            for index, count in enumerate(_quotas(self._even, self._counts, at_hand)):
+            for index, count in enumerate([*_quotas(self._even, self._counts, self._at_hand)]):
                 self._counts[index] += count
-                if count and index in own:
+                self._at_hand[index] -= count
+                if count and index in self._own:
                     self._pieces[index].append(self._own[index].take(count))
         return True
 
@@ -220,7 +224,7 @@ class Shares(Source):
         self._passes, self.length = notes["passes"], self.length or notes["length"]
 
 
-def _quotas(even: list[int], counts: list[int], at_hand: Sequence[int]) -> Iterator[int]:
+def _quotas(even: list[int], counts: list[int], at_hand: list[int]) -> Iterator[int]:
     """How many rows each share adds to a batch. Those with rows make up for those without."""
     missing = sum(even) - sum(counts)
     due = [max(0, a - b) if rows else 0 for a, b, rows in zip(even, counts, at_hand, strict=True)]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from trainers.seeding import derive_seed
+from trainers.seeding import borrowing, derive_seed
 from trainers.sources import tf_internals
 from trainers.sources.noise import seeded_map
 from trainers.sources.pipeline import Stage, walk
@@ -96,10 +96,11 @@ class FileSplit:
         Raises `LookupError` if a stage cannot be made again.
         """
         dataset = self._source.dataset.shard(count, index)
-        for number, stage in enumerate(self._stages):
-            # A share that repeated by itself would give its rows more often than a longer one.
-            if stage.name not in _LEFT_OUT:
-                dataset = self._applied(stage, dataset, derive_seed(seed, number))
+        with borrowing((), seed):  # A stage takes in TensorFlow's global seed, which varies.
+            for number, stage in enumerate(self._stages):
+                # A share that repeated by itself would give its rows more often than a longer one.
+                if stage.name not in _LEFT_OUT:
+                    dataset = self._applied(stage, dataset, derive_seed(seed, number))
         return dataset
 
     def _applied(self, stage: Stage, source: tf.data.Dataset, seed: int) -> tf.data.Dataset:

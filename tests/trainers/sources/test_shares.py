@@ -5,6 +5,7 @@ import functools
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -81,7 +82,8 @@ def job(count, program):
             return program(Worker(rank, count, exchange))
 
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(run, range(count)))[0]
+        chief, *_ = pool.map(run, range(count))
+    return chief
 
 
 def read(make, count, steps=None, record=None):
@@ -296,6 +298,17 @@ def test_a_run_that_began_with_all_the_files_goes_on_so(files):
     resumed, _, warnings = read(make, 2, steps=8, record=read(make, 1, steps=2)[1])
 
     assert (resumed, warnings) == (batches[2:], [])
+
+
+def test_a_share_whose_rows_have_changed_is_reported(files):
+    def make():
+        layer = keras.layers.GaussianNoise(1.0)
+        return numbers(files).map(lambda n: layer(n, training=True)).batch(BATCH)
+
+    record = read(make, 2, steps=2)[1]
+    Path(files[0]).write_text("1\n" * LENGTHS[0])
+
+    assert read(make, 2, steps=1, record=record)[2] == ["the data gives other batches than before"]
 
 
 def test_a_split_run_whose_data_can_no_longer_be_split_has_changed(files):

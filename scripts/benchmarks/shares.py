@@ -88,7 +88,7 @@ def second_epoch(strategy: Any, data: dict[str, Any], meter: Callable[[], float]
     return readings[1] - readings[0]
 
 
-def work(index: int, count: int, folder: str, timed: Sequence[str]) -> None:
+def work(index: int, count: int, folder: str, counted: Sequence[str], timed: Sequence[str]) -> None:
     cluster = {"worker": [f"127.0.0.1:{2001 + i}" for i in range(count)]}
     task = {"type": "worker", "index": index}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
@@ -112,16 +112,19 @@ def work(index: int, count: int, folder: str, timed: Sequence[str]) -> None:
     arrays._gather = gather_and_count
     indexed.DEVICE_BYTES = 0  # Else a single worker would copy small arrays once for all epochs.
     rows = {
-        name: second_epoch(strategy, make(folder, parse_and_count), lambda: tally.stat().st_size)
-        for name, make in KINDS.items()
+        x: second_epoch(strategy, KINDS[x](folder, parse_and_count), lambda: tally.stat().st_size)
+        for x in counted
     }
     Path(f"{folder}/{index}.json").write_text(json.dumps({"rows": rows, "seconds": seconds}))
 
 
-def measure(count: int, folder: str, timed: Sequence[str] = ()) -> list[dict[str, Any]]:
+def measure(
+    count: int, folder: str, counted: Sequence[str], timed: Sequence[str] = ()
+) -> list[dict[str, Any]]:
     """Each worker's rows and seconds, by the kind of data, for the files in the folder."""
     with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(forked(work, i, count, folder, timed)) for i in range(count)]
+        arguments = count, folder, counted, timed
+        jobs = [stack.enter_context(forked(work, index, *arguments)) for index in range(count)]
         if any(exit_code(job) != 0 for job in jobs):
             raise RuntimeError(f"One of {count} workers has failed.")
     return [json.loads(Path(f"{folder}/{index}.json").read_text()) for index in range(count)]
@@ -135,7 +138,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, ROWS)
-        jobs = [measure(count, folder, list(KINDS) * (count == 2)) for count in (1, 2, 4)]
+        jobs = [measure(count, folder, [*KINDS], [*KINDS] * (count == 2)) for count in (1, 2, 4)]
     print("| Rows that a worker reads | 1 worker | 2 workers | 4 workers | A step with 2 |")
     print("|---|--:|--:|--:|--:|")
     for name in KINDS:

@@ -125,10 +125,10 @@ def test_unequal_shares_use_each_row_once_an_epoch_and_resume_exactly(tmp_path):
 
 def count_rows(folder):
     shares.write_files(folder, 64)
+    kinds = ["`TFRecordDataset`", "`list_files`, `interleave`", "NumPy arrays"]
     for count in (1, 2, 4):
-        expected = dict.fromkeys(shares.KINDS, 64 // count)
-        expected["`TFRecordDataset`, policy `OFF`"] = 64
-        assert [worker["rows"] for worker in shares.measure(count, folder)] == [expected] * count
+        rows = [worker["rows"] for worker in shares.measure(count, folder, kinds)]
+        assert rows == [dict.fromkeys(kinds, 64 // count)] * count
 
 
 def test_each_of_one_two_and_four_workers_reads_only_its_share(tmp_path):

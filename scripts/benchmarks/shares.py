@@ -4,7 +4,7 @@
 
 A dataset prints a line to its worker's tally for each record that it parses, and arrays are counted
 where their rows are copied. The figures are of the second epoch: before the first, each worker also
-reads the start of a whole dataset, and hashes arrays. Steps are timed in a run without the tally.
+reads the start of a whole dataset, and hashes arrays.
 TensorFlow's servers listen on every interface, so all of it runs in a network namespace that has
 only loopback.
 """
@@ -14,8 +14,7 @@ import json
 import os
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -77,18 +76,20 @@ KINDS = {
 }
 
 
-def second_epoch(strategy: Any, data: dict[str, Any], meter: Callable[[], float]) -> float:
-    """How far the meter moves in that epoch."""
+def second_epoch(strategy: Any, data: dict[str, Any], tally: Path) -> int:
+    """How many rows the tally gains in that epoch."""
     with strategy.scope():
         model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
-    readings = []
-    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: readings.append(meter()))
+    sizes = []
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: sizes.append(tally.stat().st_size)
+    )
     fit(model, **data, epochs=2, callbacks=[note], verbose=0, shuffle="y" in data)
-    return readings[1] - readings[0]
+    return sizes[1] - sizes[0]
 
 
-def work(index: int, count: int, folder: str, counted: Sequence[str], timed: Sequence[str]) -> None:
+def work(index: int, count: int, folder: str, kinds: Iterable[str]) -> None:
     cluster = {"worker": [f"127.0.0.1:{2001 + i}" for i in range(count)]}
     task = {"type": "worker", "index": index}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
@@ -96,35 +97,25 @@ def work(index: int, count: int, folder: str, counted: Sequence[str], timed: Seq
     (tally := Path(f"{folder}/tally {index}")).write_text("")
     set_seed(0)
 
-    def parse(record: tf.Tensor) -> Any:
-        return tf.strings.to_number(record)[None], 0.0
-
     def parse_and_count(record: tf.Tensor) -> Any:
         tf.print("", output_stream=f"file://{tally}", end="\n")
-        return parse(record)
+        return tf.strings.to_number(record)[None], 0.0
 
     def gather_and_count(column: np.ndarray, rows: np.ndarray, wanted: np.ndarray | None) -> Any:
         with tally.open("a") as file:
             file.write("\n" * len(rows if wanted is None else rows[wanted]) * (column.ndim == 2))
         return gather(column, rows, wanted)
 
-    seconds = {x: second_epoch(strategy, KINDS[x](folder, parse), time.perf_counter) for x in timed}
     arrays._gather = gather_and_count
     indexed.DEVICE_BYTES = 0  # Else a single worker would copy small arrays once for all epochs.
-    rows = {
-        x: second_epoch(strategy, KINDS[x](folder, parse_and_count), lambda: tally.stat().st_size)
-        for x in counted
-    }
-    Path(f"{folder}/{index}.json").write_text(json.dumps({"rows": rows, "seconds": seconds}))
+    rows = {x: second_epoch(strategy, KINDS[x](folder, parse_and_count), tally) for x in kinds}
+    Path(f"{folder}/{index}.json").write_text(json.dumps(rows))
 
 
-def measure(
-    count: int, folder: str, counted: Sequence[str], timed: Sequence[str] = ()
-) -> list[dict[str, Any]]:
-    """Each worker's rows and seconds, by the kind of data, for the files in the folder."""
+def measure(count: int, folder: str, kinds: Iterable[str]) -> list[dict[str, int]]:
+    """Each worker's rows, by the kind of data, for the files in the folder."""
     with contextlib.ExitStack() as stack:
-        arguments = count, folder, counted, timed
-        jobs = [stack.enter_context(forked(work, index, *arguments)) for index in range(count)]
+        jobs = [stack.enter_context(forked(work, i, count, folder, kinds)) for i in range(count)]
         if any(exit_code(job) != 0 for job in jobs):
             raise RuntimeError(f"One of {count} workers has failed.")
     return [json.loads(Path(f"{folder}/{index}.json").read_text()) for index in range(count)]
@@ -138,13 +129,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, ROWS)
-        jobs = [measure(count, folder, [*KINDS], [*KINDS] * (count == 2)) for count in (1, 2, 4)]
-    print("| Rows that a worker reads | 1 worker | 2 workers | 4 workers | A step with 2 |")
-    print("|---|--:|--:|--:|--:|")
+        jobs = [measure(count, folder, list(KINDS)) for count in (1, 2, 4)]
+    print("| Data | 1 worker | 2 workers | 4 workers |\n|---|--:|--:|--:|")
     for name in KINDS:
-        counts = [sorted({worker["rows"][name] for worker in job}) for job in jobs]
-        cells = " | ".join(", ".join(map(str, rows)) for rows in counts)
-        print(f"| {name} | {cells} | {1e3 * jobs[1][0]['seconds'][name] * BATCH / ROWS:.1f} ms |")
+        counts = [sorted({worker[name] for worker in job}) for job in jobs]
+        print(f"| {name} | {' | '.join(', '.join(map(str, rows)) for rows in counts)} |")
 
 
 if __name__ == "__main__":

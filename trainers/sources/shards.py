@@ -138,13 +138,13 @@ class Shards(Wrapper):
         self._is_own = True
 
     def _try_to_split(self, split: FileSplit) -> None:
-        whole, count = self._whole, len(self._workers.exchange(None))
+        whole = self._whole
         start, put_back = whole.state_dict(), remember(whole.generators)
         # The same paths may hold other rows on each host, so the first batches are compared too.
-        if differ(self._workers, split.files) or self._has_own_rows():
+        if self._has_own_rows() or differ(self._workers, split.files):
             return
         try:
-            shares = self._shares(count)
+            shares = self._shares(len(self._workers.exchange(None)))
             whole.seek(start)  # It stops reading.
             put_back()
             if not shares.start():

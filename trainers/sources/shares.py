@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from trainers.errors import TrainingError
@@ -161,7 +162,7 @@ class Shares(Source):
 
     def _filled(self, rows: Any, first: int) -> Any:
         """A full batch with these rows from `first` on, and copies of them in the other places."""
-        return _on_rows(lambda x: tf.gather(x, (tf.range(self._size) - first) % len(x)), rows)
+        return _on_rows(lambda x: tf.gather(x, (np.arange(self._size) - first) % len(x)), rows)
 
     def _start_pass(self) -> None:
         self._passes += 1

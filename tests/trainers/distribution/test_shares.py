@@ -127,8 +127,7 @@ def count_rows(folder):
     shares.write_files(folder, 64)
     kinds = ["`TFRecordDataset`", "`list_files`, `interleave`", "NumPy arrays"]
     for count in (1, 2, 4):
-        rows = [worker["rows"] for worker in shares.measure(count, folder, kinds)]
-        assert rows == [dict.fromkeys(kinds, 64 // count)] * count
+        assert shares.measure(count, folder, kinds) == [dict.fromkeys(kinds, 64 // count)] * count
 
 
 def test_each_of_one_two_and_four_workers_reads_only_its_share(tmp_path):

@@ -27,12 +27,15 @@ def open_source(data: Any, seed: int, listener: Listener, workers: Any = None) -
             return indexed.ArraySource(data, seed, listener)
         return stream.StreamSource(data, seed, listener, convert=batches.with_own_arrays)
 
-    from trainers.sources import shards, tensors
+    from trainers.sources import shards, splitting, tensors
 
     def open_local(own_rows: OwnRows | None) -> Source:
         if isinstance(data, arrays.Arrays):
             return tensors.TensorSource(data, seed, listener, own_rows)
         return stream.StreamSource(data, seed, listener)
 
-    has_peers = workers and workers.has_peers
-    return shards.Shards(open_local, workers, listener) if has_peers else open_local(None)
+    # One process may go on with a run whose workers had divided the files.
+    split = splitting.FileSplit(data) if workers and splitting.reads_files(data) else None
+    if split or (workers and workers.has_peers):
+        return shards.Shards(open_local, workers, listener, split)
+    return open_local(None)

@@ -16,7 +16,9 @@ def pytest_make_parametrize_id(val, argname):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption(
+        "--slow", action="store_true", help="also run the tests that are marked slow or long"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,8 +28,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group("s3"))
             item.add_marker(pytest.mark.slow)
     if not config.getoption("slow"):
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        slow = {x for x in items if x.get_closest_marker("slow") or x.get_closest_marker("long")}
+        items[:] = [item for item in items if item not in slow]
         config.hook.pytest_deselected(items=slow)
 
 

@@ -56,6 +56,7 @@ def run_twice_in(folder, source):
 
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.long
 def test_the_examples_print_something_and_can_be_run_twice(page, tmp_path):
     absent = [
         f"import {name}\n"
@@ -98,6 +99,7 @@ def shell_script(page):
         if (script := shell_script(page))
     ],
 )
+@pytest.mark.long
 def test_the_shell_examples_work_after_the_python_ones(page, tmp_path):
     if re.search("stepkeeper plot|parquet", script := shell_script(page)):
         pytest.importorskip("matplotlib")

@@ -31,6 +31,7 @@ class Library(Protocol):
     """A framework's tensors, and its containers if it has any."""
 
     NAME: str
+    IS_MUTABLE: bool
 
     def is_tensor(self, value: Any) -> bool: ...
 
@@ -60,8 +61,8 @@ class Encoder:
         arrays: Receives the copies of its arrays, by key. With None, the state is only checked.
         in_place: The value is the object itself, so it must come back with all its types.
         parts: The ids of values that are saved under keys of their own.
-        taking: What `arrays` receives of NumPy's arrays. Views save a copy if the result is used
-            at once. Originals are decoded as the very same objects, and cannot be stored.
+        taking: What `arrays` receives of arrays. Views save a copy if the result is used at once.
+            Originals are decoded as the very same objects, and cannot be stored.
 
     Attributes:
         anchors: The keys of values that can be restored only over a live one of their type.
@@ -141,14 +142,17 @@ class Encoder:
 
     def _numpy(self, value: Any, key: str) -> Any:
         if self._taking == "originals" and not value.dtype.hasobject:
-            self._arrays[key] = value
-            return {"$original": key}
+            return self._original(value, key)
         encoded = self._array(
             np.array(value, order="C", copy=self._taking == "copies" or None), key
         )
         if np.isfortran(value):  # sums and products round by the order in memory
             encoded["fortran"] = True
         return {"$scalar": encoded} if isinstance(value, np.generic) else encoded
+
+    def _original(self, value: Any, key: str) -> Any:
+        self._arrays[key] = value
+        return {"$original": key}
 
     def _library(self, value: Any) -> Library | None:
         if (cls := type(value)) not in self._library_of:
@@ -285,6 +289,8 @@ class Encoder:
             raise self._unsavable(key, problem)
         if not self._copies:
             return None
+        if self._taking == "originals" and not (stacked or library.IS_MUTABLE):
+            return self._original(tensors[0], key)
         try:
             array, tags = library.stack(tensors)
         except (TypeError, RuntimeError) as error:

@@ -12,7 +12,7 @@ import numpy as np
 from checkpointing.format import keys
 from checkpointing.format.encoding import Tags
 
-NAME = "jax"
+NAME, IS_MUTABLE = "jax", False
 
 
 def is_tensor(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Puts one checkpoint into a live state: all of it, or nothing."""
 
 import contextlib
+import functools
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -21,6 +22,7 @@ from checkpointing.state.python import Held
 from checkpointing.state.snapshot import capture, in_order, load
 
 _UNEXPECTED = "unexpected, saved but not in this state"
+_OWN_STATE_ONLY = ("torch.", "trainers.")  # the modules whose objects load nothing else
 
 
 class Restoration:
@@ -166,17 +168,27 @@ def put(
     """Gives objects their `documents`, and `variables` the tensors that they map to."""
     # Objects go first, since only they can still refuse.
     filled = filled or Filled()
+    order, rehearsed = in_order(live, documents), []
+    readers = {key for key in order if _may_read_others(live, key)}
     with contextlib.ExitStack() as undo:
         undo.callback(filled.undo)
-        for key in in_order(live, documents):
-            is_held = isinstance(live.objects[key], Held)
-            if not (is_held or key in live.roles or key in live.writers):
-                filled.write(for_good=False)  # the user's `load_state_dict` may read the arrays
-            arrays: dict[str, np.ndarray] = {}
-            before = capture(live, key, arrays, taking="originals" if is_held else "copies")
-            undo.callback(load, live, key, before, arrays, Filled())
+        for key in order:
+            item = live.objects[key]
+            is_held = isinstance(item, Held)
+            if key in readers:
+                readers.remove(key)
+                filled.write(for_good=False)
+            if live.roles.get(key) == "weights" and not (is_held or readers):
+                rehearsed.append(adapter("torch_modules").Loading(item, documents[key], tensors))
+                undo.callback(rehearsed[-1].undo)
+                attempt = rehearsed[-1].rehearse
+            else:
+                arrays: dict[str, np.ndarray] = {}
+                before = capture(live, key, arrays, taking="originals" if is_held else "copies")
+                undo.callback(load, live, key, before, arrays, Filled())
+                attempt = functools.partial(load, live, key, documents[key], tensors, filled)
             try:
-                load(live, key, documents[key], tensors, filled)
+                attempt()
             except Exception as error:
                 raise MismatchError(
                     f"{key!r} refused its saved state, so nothing was restored: {describe(error)}",
@@ -184,6 +196,8 @@ def put(
                 ) from error
         undo.pop_all()
     filled.write(for_good=True)
+    for loading in rehearsed:
+        loading.finish()
     for key, saved in variables.items():
         copies = [tensors[saved]]
         while (name := f"{saved}{keys.REPLICA}{len(copies)}") in tensors:
@@ -196,6 +210,14 @@ def put(
 def how_to_build(live: Inventory, homeless: Iterable[str]) -> str | None:
     """The remedy, if some of these saved keys belong to a Keras object that is not built yet."""
     return adapter("keras").how_to_build(live.parts, homeless) if sys.modules.get("keras") else None
+
+
+def _may_read_others(live: Inventory, key: str) -> bool:
+    """Whether an object's `load_state_dict` is the user's, which may count on those before it."""
+    item = live.objects[key]
+    if isinstance(item, Held) or key in live.roles or key in live.writers:
+        return False
+    return not str(getattr(item.load_state_dict, "__module__", "")).startswith(_OWN_STATE_ONLY)
 
 
 def _is_empty_collection(value: Any) -> bool:

@@ -11,7 +11,7 @@ from checkpointing.format import dtypes, keys
 from checkpointing.format.encoding import Tags
 from checkpointing.state.frameworks import Kind
 
-NAME = "tensorflow"
+NAME, IS_MUTABLE = "tensorflow", False
 
 # The first that matches counts.
 _KINDS = {

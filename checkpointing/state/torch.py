@@ -12,7 +12,7 @@ from checkpointing.format.encoding import Tags
 from checkpointing.state import kinds
 from checkpointing.state.frameworks import Kind
 
-NAME = "torch"
+NAME, IS_MUTABLE = "torch", True
 
 # NumPy and PyTorch exchange only the types that both have built in. Others travel as integers.
 _INTEGERS = {1: "uint8", 2: "int16"}
@@ -97,12 +97,14 @@ def stack(tensors: Sequence[Any]) -> tuple[np.ndarray, Tags]:
 
 
 def make(array: np.ndarray, tags: Tags, like: Any, in_place: bool) -> Any:
+    dtype = getattr(torch, array.dtype.name)
+    fills = in_place and is_tensor(like) and (like.shape, like.dtype) == (array.shape, dtype)
+    array = array if fills and array.flags.carray else array.copy()
     if array.dtype.isbuiltin == 1:
-        tensor = torch.from_numpy(array.copy())
+        tensor = torch.from_numpy(array)
     else:
-        tensor = torch.from_numpy(array.view(_INTEGERS[array.itemsize]).copy())
-        tensor = tensor.view(getattr(torch, array.dtype.name))
-    if in_place and is_tensor(like) and (like.shape, like.dtype) == (tensor.shape, tensor.dtype):
+        tensor = torch.from_numpy(array.view(_INTEGERS[array.itemsize])).view(dtype)
+    if fills:
         with torch.no_grad():
             return like.copy_(tensor)
     if "order" in tags:

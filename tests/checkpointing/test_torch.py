@@ -133,3 +133,59 @@ def test_sparse_gradients_and_those_of_bare_tensors_come_back(tmp_path):
     assert second["table"].weight.grad.is_sparse
     assert second["table"].weight.grad.to_dense().tolist() == [[0], [0], [2]]
     assert second["w"].grad.tolist() == [3]
+
+
+class Derives(torch.nn.Linear):
+    """It saves twice its weight, and keeps the weight's sum as it loads."""
+
+    def __init__(self, value):
+        super().__init__(100, 100)
+        torch.nn.init.constant_(self.weight, value)
+        torch.nn.init.constant_(self.bias, value)
+        self.total = None
+
+    def state_dict(self, **options):
+        return {name: 2 * x for name, x in super().state_dict(**options).items()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict({name: x.div_(2) for name, x in state.items()})
+        self.total = self.weight.sum().item()
+
+
+def test_a_module_loads_its_large_tensors_in_its_own_way(tmp_path):
+    with CheckpointManager(tmp_path, {"model": Derives(3.0)}) as manager:
+        manager.save(1)
+    manager = CheckpointManager(tmp_path, {"model": (model := Derives(1.0))}, read_only=True)
+    checkpoint = manager.open()
+
+    for _ in range(2):
+        manager.restore(checkpoint)
+        assert (model.total, model.bias.mean().item()) == (30_000, 3)
+
+
+def test_a_module_keeps_all_its_weights_if_a_later_one_refuses(tmp_path):
+    with CheckpointManager(tmp_path, {"a": Derives(3.0), "b": torch.nn.Linear(99, 99)}) as manager:
+        manager.save(1)
+    state = {"a": (model := Derives(1.0)), "b": torch.nn.Linear(99, 98)}
+
+    with pytest.raises(MismatchError, match="'b' refused"):
+        CheckpointManager(tmp_path, state, read_only=True).restore()
+
+    assert (model.weight.mean().item(), model.bias.mean().item()) == (1, 1)
+
+
+def test_an_object_of_the_users_finds_the_modules_before_it_loaded(tmp_path):
+    class Follower:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            self.seen = model.weight.mean().item()
+
+    with CheckpointManager(tmp_path, {"model": Derives(3.0), "next": Follower()}) as manager:
+        manager.save(1)
+    state = {"model": (model := Derives(1.0)), "next": Follower()}
+
+    CheckpointManager(tmp_path, state, read_only=True).restore()
+
+    assert state["next"].seen == 3

@@ -9,6 +9,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.marks import in_all_modes
 from tests.support.toy import ROWS, shuffled, toy, weights
 from tests.trainers.sources.jobs import noisy_batches
 from trainers import EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, set_seed
@@ -18,7 +19,7 @@ from trainers.testing import assert_resumable, curve_differences
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize("mode", in_all_modes("eager", "graph", "xla"))
 def test_each_mode_resumes_a_keras_model_that_is_built_by_the_step(mode):
     def make(logdir):
         set_seed(1)
@@ -62,6 +63,7 @@ def test_each_mode_resumes_a_keras_model_that_is_built_by_the_step(mode):
     evaluate_every=st.none() | st.integers(1, 7),
     save_every=st.none() | st.integers(1, 7),
 )
+@pytest.mark.long
 def test_any_cadences_resume_at_any_step(stops, **cadences):
     assert_resumable(lambda logdir: toy(logdir, **cadences), steps=16, stops=stops)
 

@@ -22,6 +22,7 @@ def command(logdir):
     return [*TRAIN.split(), *CADENCES.split(), "--logdir", logdir]
 
 
+@pytest.mark.long
 def test_a_killed_command_resumes_to_the_same_weights_and_curves(tmp_path):
     unbroken, killed = tmp_path / "unbroken", tmp_path / "runs" / "killed"
     expected = stepkeeper(*command(unbroken))

@@ -163,11 +163,16 @@ def _git_state(folder: Path) -> tuple[str | None, bool]:
 
 def _sources() -> dict[str, str]:
     """The user's modules in and below the script's folder."""
-    root = f"{_script().parent}{os.sep}"
+    script = _script()
+    root, installed = f"{script.parent}{os.sep}", sys.prefix + os.sep
     files = {name: getattr(x, "__dict__", {}).get("__file__") for name, x in [*sys.modules.items()]}
-    own = {x for name, x in files.items() if str(x).startswith(root) and is_authored(name)}
-    paths = sorted(map(str, own), key=lambda path: (path != str(_script()), path))
-    paths = [x for x in paths if not x.startswith(sys.prefix + os.sep) and os.path.isfile(x)]
+    below = {name: x for name, x in files.items() if str(x).startswith(root)}
+    own = {
+        str(x)
+        for name, x in below.items()
+        if not str(x).startswith(installed) and is_authored(name)
+    }
+    paths = sorted(filter(os.path.isfile, own), key=lambda path: (path != str(script), path))
     return {path.removeprefix(root): _file_digest(path) for path in paths[:_MOST_SOURCES]}
 
 

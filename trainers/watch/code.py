@@ -17,8 +17,9 @@ STEPKEEPER = {"checkpointing", "summaries", "trainers"}
 REPORTERS = {
     *("aim", "clearml", "comet_ml", "IPython", "logging", "loguru", "matplotlib", "mlflow"),
     *("neptune", "optuna", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"),
+    *("_pytest", "pytest"),
 }
-"""Packages that show or record a run, and take no part in it."""
+"""Packages that show, record or test a run, and take no part in it."""
 
 LIBRARIES = {
     *(STEPKEEPER | REPORTERS) - sys.stdlib_module_names,

@@ -77,6 +77,7 @@ def move_to_other_replica_counts(folder):
     assert moved.train(steps=12).eval["examples"] == 36
 
 
+@pytest.mark.long
 def test_batch_norm_resumes_exactly_and_moves_to_other_replica_counts(tmp_path):
     run_forked(resume_batch_norm, tmp_path)
     run_forked(move_to_other_replica_counts, tmp_path)

@@ -138,6 +138,7 @@ def test_keras_layers_that_augment_in_tf_data_resume(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
+@pytest.mark.long
 def test_a_callback_may_freeze_and_thaw(precision, tmp_path):
     def script(more, **run):
         keras.config.set_dtype_policy(precision)
@@ -226,6 +227,7 @@ def edited(activation="relu", rate=0.3, momentum=0.9, x=X, power=2):
         ({"power": 3}, "power was 2, and is now 3"),
     ],
 )
+@pytest.mark.long
 def test_an_edit_is_refused_by_name(edit, message, tmp_path):
     def train(epochs, **edit):
         model, data = edited(**edit)

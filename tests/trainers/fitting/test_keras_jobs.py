@@ -157,6 +157,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.long
 def test_a_job_ends_as_under_keras_and_resumes(name, tmp_path):
     assert_like_keras_and_resumable(JOBS[name], tmp_path)
 

@@ -163,6 +163,7 @@ def test_a_script_that_loads_its_own_save_resumes(saving, tmp_path):
 
 
 @pytest.mark.parametrize("way", SCRIPTS)
+@pytest.mark.long
 def test_each_version_of_a_script_gets_a_folder_and_finds_it_again(way, tmp_path):
     def folder(script, target=1):
         names = start(tmp_path, script, target, logdir="runs/{id}")

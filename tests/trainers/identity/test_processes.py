@@ -5,7 +5,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.jobs import ROOT, stepkeeper
+
+pytestmark = pytest.mark.long
 
 UNSEEDED = """
 import os, signal, sys

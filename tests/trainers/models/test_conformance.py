@@ -49,6 +49,7 @@ def test_learns_logs_its_tags_and_predicts(name, trained, tmp_path, capsys, monk
 
 
 @every_model
+@pytest.mark.long
 def test_resumes_exactly(name, trained, tmp_path):
     cases.assert_resumes_exactly(name, trained(name), tmp_path / "run")
 

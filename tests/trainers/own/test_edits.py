@@ -12,6 +12,7 @@ SCRIPTS = {path.stem: path.read_text() for path in LOOPS.glob("*.txt")}
 
 def cases(table):
     marks = {name: [pytest.mark.slow] * name.startswith(("torch", "jax")) for name in table}
+    marks |= {name: [pytest.mark.long] for name in table if name.startswith("tensorflow")}
     return [pytest.param(name, rows, marks=marks[name], id=name) for name, rows in table.items()]
 
 

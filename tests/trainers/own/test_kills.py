@@ -61,6 +61,7 @@ def test_a_loop_ends_alike_however_often_it_is_killed(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [x for x in NAMES if x.values[0].startswith(("numpy", "torch_c"))])
+@pytest.mark.long
 def test_a_loop_that_gets_one_step_at_a_time_ends_alike(name, tmp_path):
     script = SCRIPTS[name].replace(
         "RESULT = ", "RESULT = run.finished and ", name != "numpy_policy"

@@ -13,6 +13,7 @@ from trainers.sources.observers import Passes
 
 
 @pytest.mark.parametrize("name", cases(JOBS))
+@pytest.mark.long
 def test_each_job_is_exact_or_says_why_not(name):
     make, expected = JOBS[name]
     unbroken = Run(make)

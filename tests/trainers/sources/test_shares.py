@@ -277,6 +277,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("name", RESUMED)
+@pytest.mark.long
 def test_any_number_of_workers_goes_on_from_any_step_with_the_same_batches(name, files):
     make = functools.partial(RESUMED[name], files)
 

@@ -88,9 +88,10 @@ def intercepting_ops(see: Callable[[str, Sequence, Outputs, Any], Any]) -> Itera
     def callback(
         op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> Any:
-        if graph is not None and op_name:
+        op_type = op_type if type(op_type) is str else tf.compat.as_str(op_type)
+        if graph is not None and op_name and (op_type == "PlaceholderWithDefault" or _vectorizing):
             _follow_vectorizing(tf.compat.as_str(op_name), graph)
-        results = see(tf.compat.as_str(op_type), inputs, outputs or (), attrs) or outputs
+        results = see(op_type, inputs, outputs or (), attrs) or outputs
         return results and list(results)  # Else `tf.split` and its kin would return a tuple.
 
     op_callbacks.add_op_callback(callback)

@@ -27,6 +27,7 @@ class Snapshot:
     Args:
         state: A dict like that of a `CheckpointManager`.
         only_random: Take only the positions of the random generators.
+        only_objects: Leave the variables out.
         skip: Parts of the state, such as variables or generators, to neither read nor put back.
 
     Attributes:
@@ -44,7 +45,12 @@ class Snapshot:
     """
 
     def __init__(
-        self, state: State, only_random: bool = False, *, skip: Iterable[object] = ()
+        self,
+        state: State,
+        only_random: bool = False,
+        *,
+        only_objects: bool = False,
+        skip: Iterable[object] = (),
     ) -> None:
         self.inventory = inventory = Inventory(state)
         wanted = inventory.random if only_random else inventory.parts.keys()
@@ -63,7 +69,7 @@ class Snapshot:
         self._values = {
             key: variables(variable).read(variable)
             for key, variable in inventory.variables.items()
-            if key in wanted
+            if key in wanted and not only_objects
         }
 
     def restore(self, *, writers: bool = True) -> None:

@@ -4,6 +4,7 @@
 
 Each start is a new process, so that no cache is warm. The checks are timed where they are called,
 and are set against the rest of the time from the call of `fit` to the end of its first step.
+A second table sets the CPU time of a whole call, for one epoch of two steps, against Keras's.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from unittest import mock
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from trainers import fit, set_seed
 from trainers.fitting.program import FitProgram
@@ -35,6 +37,29 @@ CHECKS = {
     AttemptLog: ["begin"],
 }
 
+KERAS_FITS, KERAS_TRACES = "`model.fit`", "Keras traces its step"
+PEERS = {"A first epoch": KERAS_FITS, "The finished script again": KERAS_TRACES}
+
+
+def problem() -> tuple[keras.Model, np.ndarray, np.ndarray]:
+    set_seed(0)
+    x, y = np.random.random((64, 32, 32, 3)).astype("float32"), np.arange(64) % 10
+    model = keras.applications.MobileNetV2((32, 32, 3), weights=None, classes=10)
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model, x, y
+
+
+def cpu_seconds(work: str, logdir: str) -> float:
+    model, x, y = problem()
+    started = time.process_time()
+    if work == KERAS_TRACES:
+        tf.function(model.train_step).get_concrete_function((x[:32], y[:32]))
+    elif work == KERAS_FITS:
+        model.fit(x, y, verbose=0)
+    else:
+        fit(model, x, y, verbose=0, logdir=logdir)
+    return time.process_time() - started
+
 
 def share_of_checks(logdir: str, epochs: int) -> tuple[float, float]:
     """The seconds until the first step has ended, and those of them that went into checks."""
@@ -50,10 +75,7 @@ def share_of_checks(logdir: str, epochs: int) -> tuple[float, float]:
 
         return call
 
-    set_seed(0)
-    x, y = np.random.random((64, 32, 32, 3)).astype("float32"), np.arange(64) % 10
-    model = keras.applications.MobileNetV2((32, 32, 3), weights=None, classes=10)
-    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model, x, y = problem()
     with contextlib.ExitStack() as stack:
         for owner, names in CHECKS.items():
             for name in names:
@@ -79,6 +101,12 @@ def main() -> None:
             runs = [pool.apply(share_of_checks, (f"{root}/{n}", epochs)) for n in range(repeats)]
             whole, checks = (statistics.median(column) for column in zip(*runs, strict=True))
             print(f"| {label} | {whole:.1f} | {checks:.2f} | {checks / (whole - checks):.1%} |")
+        print("\n| Work | CPU time, s | Peer | Times the peer's |\n|---|--:|---|--:|")
+        for work, peer in PEERS.items():
+            jobs = [(x, f"{root}/whole-{n}") for n in range(repeats) for x in (work, peer)]
+            times = np.reshape([pool.apply(cpu_seconds, job) for job in jobs], (-1, 2))
+            ours, ratio = np.median(times[:, 0]), np.median(times[:, 0] / times[:, 1])
+            print(f"| {work} | {ours:.1f} | {peer} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

@@ -157,6 +157,21 @@ def first_step(folder: Path, count: int) -> Figures:
     return {"s": ends[0] - start, "s as a tf.function": plain}
 
 
+def epoch_overhead(folder: Path, epochs: int) -> Figures:
+    """The median of the last ten epochs of a `fit` that has one small batch."""
+    import keras
+
+    from trainers import fit, set_seed
+
+    set_seed(0)
+    x, begins = np.ones((8, 4), "f4"), []
+    model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    clock = keras.callbacks.LambdaCallback(lambda *_: begins.append(time.process_time()))
+    fit(model, x, x[:, 0], epochs=epochs, callbacks=[clock], verbose=0, logdir=folder)
+    return {"ms": 1e3 * float(np.median(np.diff(begins[-11:])))}
+
+
 def callback_rows(folder: Path, count: int) -> Figures:
     """Takes the state of a callback that keeps a row for each batch, as each save of `fit` does."""
     import keras
@@ -182,6 +197,7 @@ USUAL_SIZES = {
     log_restart: 100_000,
     train_calls: 30,
     first_step: 500,
+    epoch_overhead: 100,
     callback_rows: 10_000,
 }
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.marks import in_all_modes
 from tests.support.toy import ROWS, shuffled, toy, weights
 from tests.trainers.sources.jobs import noisy_batches
-from trainers import EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, set_seed
+from trainers import Arrays, EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, set_seed
 from trainers.run import schedule
 from trainers.testing import assert_resumable, curve_differences
 
@@ -159,3 +159,18 @@ def test_a_damaged_newest_checkpoint_costs_only_time(tmp_path):
 
     assert weights(resumed) == weights(unbroken)
     assert not list(curve_differences(tmp_path / "unbroken", tmp_path / "damaged"))
+
+
+def test_a_step_with_too_many_variables_for_a_compiled_loop_resumes_exactly():
+    def make(logdir):
+        set_seed(0)
+        weights = [tf.Variable([0.0, 1.0]) for _ in range(401)]
+
+        def step(batch):
+            change = tf.reduce_mean(batch) * tf.random.normal([2])
+            return {"loss": tf.reduce_sum([weight.assign_add(change) for weight in weights])}
+
+        data = Arrays(np.arange(6, dtype="float32"), 2, shuffle=True)
+        return Trainer(step, data, {"w": weights}, logdir=logdir, log_every=2, quiet=True)
+
+    assert_resumable(make, steps=5, stops=[2])

@@ -213,7 +213,7 @@ class Tracer:
 
     def _read_saved(self, state: Mapping[str, Any]) -> Values:
         """The Python values of the state: attributes, and what objects would save."""
-        snapshot = Snapshot(state)
+        snapshot = Snapshot(state, only_objects=True)
         inventory = snapshot.inventory
         values = _fingerprints(attributes(inventory, _kinds()))
         others = inventory.writers | inventory.random

@@ -18,6 +18,10 @@ from trainers.sources.base import Batches, Source
 from trainers.sources.description import name_of_capture
 from trainers.tf_randomness import TensorFlowRandomness
 
+# A step with more takes milliseconds, so a loop would save it little. And the time to trace and
+# optimize the loop grows with the square of their number.
+_MOST_VARIABLES_IN_LOOP = 400
+
 
 class TensorFlowEngine(Engine):
     """Applies a step to a source's batches.
@@ -62,6 +66,7 @@ class TensorFlowEngine(Engine):
         self._loop = CompiledLoop(self._step, self._begin, xla=mode == "xla")
         self._read, self._draws = self._counters, self.is_compiled
         self.function: Any = None
+        self._is_large = False
 
     def trace(self, source: Batches) -> tuple[tf.Graph, Ops]:
         """Traces a compiled step, which builds its variables without running it.
@@ -84,6 +89,7 @@ class TensorFlowEngine(Engine):
         self._read = [counter for counter in self._counters if id(counter) in read]
         self._draws = self._randomness is not None and id(self._randomness.variable) in read
         self.calls_python = bool(ops.callbacks)
+        self._is_large = self._mode == "graph" and len(read) > _MOST_VARIABLES_IN_LOOP
         return graph, ops
 
     def digest(self, inventory: Inventory) -> str | None:
@@ -100,11 +106,14 @@ class TensorFlowEngine(Engine):
             self._begin(first)
             for values in self._placement.map(self._step, source.take(count)):
                 yield 1, {key: [value] for key, value in as_floats(values, "train_step").items()}
-        elif not (self._goes_alone(source) or self._by_shape) and (cursor := source.cursor(count)):
+        elif not self._goes_alone(source) and (cursor := source.cursor(count)):
             assert isinstance(source, Source)
             yield self._loop.run(source, cursor, first, count)
         else:
             yield from super().run(source, first, count)
+
+    def _goes_alone(self, source: Batches) -> bool:
+        return self._by_shape or self._is_large or super()._goes_alone(source)
 
     def _begin(self, number: Any) -> None:
         for counter in self._read:

@@ -96,6 +96,32 @@ def build(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def build_if_shapes_tell(model: keras.Model, batch: Any) -> None:
+    """Makes the variables of the metrics and the optimizer, if no code need run to know them.
+
+    TensorFlow traces a step twice if it makes variables.
+    """
+    outputs, y = (
+        getattr(model, "outputs", None) or [],
+        keras.utils.unpack_x_y_sample_weight(batch)[1],
+    )
+    if len(outputs) != 1 or getattr(getattr(y, "shape", None), "rank", None) is None:
+        return
+    layers = model._flatten_layers()
+    is_stock = all(
+        x.built and type(x).__module__.startswith("keras.") and type(x) is not keras.layers.Lambda
+        for x in layers
+    )
+    if not is_stock or outputs[0].shape[-1:] == (None,):
+        return
+    if keras.tree.is_nested(getattr(model, "_functional", model)._outputs_struct):
+        return
+    if (metrics := model._compile_metrics) is not None and not metrics.built:
+        metrics.build(keras.KerasTensor(tuple(y.shape)), outputs[0])
+    if model.trainable_weights and not model.optimizer.built:
+        model.optimizer.build(model.trainable_weights)
+
+
 def traces_first_size(model: keras.Model) -> bool:
     """Whether Keras would take each batch out in Python, and so see the first one's size."""
     inner = [code for code in model._make_function.__code__.co_consts if inspect.iscode(code)]

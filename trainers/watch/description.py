@@ -168,9 +168,12 @@ class Describer:
             keys = [name for name in value if name in self.names] if len(value) < 1000 else []
             items = sorted(((str(k), value[k]) for k in keys or value), key=lambda item: item[0])
             if len(items) > _ITEMS:
-                return digests.of_items(items, files=_is_data(key))
+                named = [(name, self._known.get(id(item), item)) for name, item in items]
+                return digests.of_items(named, files=_is_data(key))
         elif len(value) > _ITEMS and not callable(value[0]):
-            return digests.of_items(list(value), files=_is_data(key))
+            is_named = id(value[0]) in self._known  # Such as a model's weights.
+            named = [self._known.get(id(x), x) for x in value] if is_named else list(value)
+            return digests.of_items(named, files=_is_data(key))
         elif len(value) <= 8 and all(isinstance(item, int | float | None) for item in value):
             return f"({', '.join(digests.of_atom(item) or '' for item in value)})"
         else:

@@ -1,13 +1,16 @@
 """An edit that changes what a run computes is refused, and no other edit is."""
 
 import shutil
+from unittest import mock
 
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.support.toy import files
 from tests.trainers.identity.scripts import FIT, TRAINER, bits, edited, start
-from trainers import ChangedError, fork
+from trainers import ChangedError, Trainer, fork
 from trainers.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -174,3 +177,16 @@ def test_each_version_of_a_script_gets_a_folder_and_finds_it_again(way, tmp_path
 
     assert len(set(folders)) == len(list((tmp_path / "runs").iterdir())) == 4
     assert [folder(f"# A comment.\n{version}", 2) for version in versions] == folders
+
+
+def test_many_weights_that_a_step_names_are_not_taken_for_its_constants(tmp_path):
+    def train(steps):
+        def step():
+            return {"w": sum(weight.assign_add(1.0) for weight in weights)}
+
+        weights = [tf.Variable(np.random.default_rng().random(dtype="f4")) for _ in range(200)]
+        return Trainer(step, None, {"w": weights}, mode="eager", logdir=tmp_path).train(steps)
+
+    with mock.patch("trainers.changes.identify.is_seeded", return_value=False):
+        first = train(1)
+        assert train(2).train["w"] > first.train["w"]

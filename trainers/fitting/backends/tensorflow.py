@@ -90,6 +90,8 @@ class TensorFlowBackend(Backend):
         if self.placement.replicas > 1 or (model.run_eagerly and is_plain):
             with model.distribute_strategy.scope():
                 keras_internals.build(model, spec)
+        elif not self.placement.strategy:
+            keras_internals.build_if_shapes_tell(model, spec)
         if stepper.engine.is_compiled:
             with contextlib.suppress(TrainingError):  # It may change variables outside.
                 stepper.prepare()

@@ -51,7 +51,7 @@ class FitProgram:
             *plan.callback_methods,
             plan.validation and plan.validation.given,
         ]
-        if run.source.places and Reach(*others).uses_global_generators:
+        if run.source.places and (backend.draws_globally or Reach(*others).uses_global_generators):
             run.source.take_turns()
         run.source.skip_orders(plan.call.first_step)
         self._state: dict[str, Any] = {"model": model, "optimizer": model.optimizer, "outside": []}

@@ -31,6 +31,7 @@ from trainers import (
     Arrays,
     ChangedError,
     Evaluator,
+    ResumeWarning,
     Run,
     Trainer,
     TrainingError,
@@ -119,6 +120,28 @@ def test_draws_from_global_generators_resume(tmp_path):
         return our_fit(model, **ARRAYS, shuffle=True, callbacks=more, **run)
 
     assert_resumes(script, tmp_path)
+
+
+def test_dropout_without_a_seed_resumes_beside_a_pipeline_that_draws_in_python(tmp_path):
+    import tensorflow as tf
+
+    def shake(x):
+        return x + np.random.normal(size=x.shape).astype("float32")
+
+    def augment(x, y):
+        return tf.ensure_shape(tf.numpy_function(shake, [x], tf.float32), x.shape), y
+
+    def script(more, **run):
+        model = classifier("adam", lambda: layers.Dropout(0.3))
+        return our_fit(model, dataset().map(augment), callbacks=more, **run)
+
+    assert_resumes(script, tmp_path)
+
+
+def test_torch_compile_is_said_to_be_inexact(tmp_path):
+    needs("torch")
+    with pytest.raises(ResumeWarning, match="jit_compile=False"):
+        our_fit(classifier(jit_compile=True), **ARRAYS, logdir=tmp_path)
 
 
 def test_keras_layers_that_augment_in_tf_data_resume(tmp_path):

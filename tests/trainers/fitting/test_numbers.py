@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.trainers.fitting.problems import (
+    BACKEND,
     VALIDATION,
     Sequence,
     X,
@@ -100,7 +101,7 @@ def own_loss():
 
 def recurrent_dropout_and_state():
     set_seed(1)
-    recurrent = layers.GRU(2, dropout=0.3, stateful=True)
+    recurrent = layers.GRU(2, dropout=0.3, stateful=True, seed=7 if BACKEND == "torch" else None)
     model = keras.Sequential([keras.Input([4, 1], batch_size=4), recurrent, layers.Dense(1)])
     model.compile("sgd", "mse")
     x = X[..., None]

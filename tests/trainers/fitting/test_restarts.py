@@ -107,6 +107,8 @@ def slow(*values):
     ],
 )
 def test_two_phases_survive_a_restart_in_either(kind, options, tmp_path):
+    if BACKEND == "torch" and "jit_compile" in options:
+        pytest.skip("torch.compile is not exact, and fit says so.")
     expected = fine_tune(tmp_path / "unbroken", kind, **options)
     run = tmp_path / "broken"
     with pytest.raises(Crash):

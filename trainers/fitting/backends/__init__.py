@@ -32,10 +32,11 @@ class Backend(abc.ABC):
     Attributes:
         mode: How the steps run, as the run records it.
         arrays: The framework in whose tensors the data is read.
+        draws_globally: Keras's own layers may draw from a global generator of the host.
         step_tensor: Holds the run's step for `tf.summary` in a layer, where that can work.
     """
 
-    mode, arrays = "eager", "numpy"
+    mode, arrays, draws_globally = "eager", "numpy", False
     step_tensor: Any = None
 
     def __init__(self, model: keras.Model) -> None:

@@ -11,6 +11,8 @@ from trainers.fitting.steps import Logs, Step
 
 
 class TorchBackend(Backend):
+    draws_globally = True
+
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model)
         if torch.distributed.is_initialized():
@@ -23,6 +25,11 @@ class TorchBackend(Backend):
         return super().environment(replicas) | own | {"gpus": list(gpus)}
 
     def problems(self) -> Iterator[str]:
+        if self.mode == "compiled":
+            yield (
+                "torch.compile chooses its kernels by the batches that a process has seen, so a "
+                "resume may differ in the last bits. Compile the model with jit_compile=False."
+            )
         if torch.cuda.is_initialized() and not torch.are_deterministic_algorithms_enabled():
             yield (
                 "A GPU's kernels round differently from run to run, so no resume is exact. Call "

@@ -22,6 +22,7 @@ from checkpointing.stores import Location, open_store
 
 _AVERAGE = "/model_variables_moving_average/"
 _CONFIG = "config.json"
+_COMPILED_METRICS = "trainer/metrics"  # where `fit` lists their variables, which so have no role
 # What a checkpoint that records no roles calls its optimizers, metrics and random state.
 # TensorFlow keeps what is no variable, such as an iterator or a lookup table, under .ATTRIBUTES.
 _LOOKS_AUXILIARY = re.compile(
@@ -152,7 +153,7 @@ def weight_keys(checkpoint: Saved, objects: bool = False) -> list[str]:
     """The keys of the tensors that are weights. With `objects`, those of any object count."""
     manifest = checkpoint.manifest
     auxiliary = {key for key, role in manifest.roles.items() if role != "weights"}
-    auxiliary.update(manifest.optimizers)
+    auxiliary.update(manifest.optimizers, [_COMPILED_METRICS])
     weights = []
     for key, spec in checkpoint.specs.items():
         owner, segments = keys.owner(key), key.split("/")

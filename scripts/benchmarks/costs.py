@@ -13,12 +13,14 @@ import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import checkpointing
 from checkpointing import CheckpointManager
 from summaries import SummaryWriter
+from trainers import Run
 
 MIB = 1 << 20
 Figures = dict[str, float]
@@ -82,10 +84,18 @@ def memory(folder: Path, mebibytes: int) -> Figures:
     """Extra memory as a multiple of the state, which is NumPy's arrays of 1 MiB."""
     state = {"model": {f"w{i}": np.ones(MIB // 4, "f4") for i in range(mebibytes)}}
     run, file = folder / "run", folder / "weights.safetensors"
+
+    def loop() -> None:
+        with Run(folder / "loop", state, quiet=True) as own:
+            for _ in own.steps(1):
+                own.log(loss=0)
+
+    loop()
     for step in (1, 2):
         save(run, state, step)
     works = {
         "x restore": lambda: restore(run, state),
+        "x restore under Run": loop,
         "x export": lambda: checkpointing.export(run, file),
         "x export as npz": lambda: checkpointing.export(run, file.with_suffix(".npz")),
         "x average": lambda: checkpointing.average(run, folder / "mean", [1, 2]),
@@ -172,6 +182,34 @@ def epoch_overhead(folder: Path, epochs: int) -> Figures:
     return {"ms": 1e3 * float(np.median(np.diff(begins[-11:])))}
 
 
+def gauges(folder: Path, epochs: int) -> Figures:
+    """The wall time that the unasked readings add to a linear model, after its first epoch."""
+
+    from scripts.benchmarks.trainer import BATCH, LINEAR, table
+    from trainers import Arrays
+    from trainers.run.gauges import Gauges
+
+    def timed(*args: Any, read: Callable = Gauges.read) -> Any:
+        started, readings = time.perf_counter(), read(*args)
+        spans.append(time.perf_counter() - started)
+        return readings
+
+    figures, spans = {}, []
+    for mode in ("graph", "xla"):
+        data = Arrays(table(), BATCH, shuffle=True)
+        train = LINEAR.trainer(data, folder, mode)
+        train()
+        spans.clear()
+        started = time.perf_counter()
+        with mock.patch.object(Gauges, "read", timed):
+            for _ in range(epochs):
+                train()
+        figures[f"% in {mode} mode"] = (
+            100 * sum(spans) / (time.perf_counter() - started - sum(spans))
+        )
+    return figures
+
+
 def callback_rows(folder: Path, count: int) -> Figures:
     """Takes the state of a callback that keeps a row for each batch, as each save of `fit` does."""
     import keras
@@ -198,6 +236,7 @@ USUAL_SIZES = {
     train_calls: 30,
     first_step: 500,
     epoch_overhead: 100,
+    gauges: 2,
     callback_rows: 10_000,
 }
 

@@ -81,3 +81,36 @@ def test_a_run_moves_from_each_backend_to_the_next(tmp_path):
         said = script(backend, str(epochs), run, allow="1").stderr
         assert "may not be bit-exact" in said
         assert variables(run)[2] == 10 * epochs  # The optimizer's count.
+
+
+SPREAD = """
+import sys, keras, numpy as np
+from trainers import fit
+
+keras.distribution.set_distribution(keras.distribution.DataParallel())
+x = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
+data = {"x": x, "y": x[:, 0], "batch_size": 8, "shuffle": False, "verbose": 0}
+
+def model():
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.2), keras.layers.Dense(1)]
+    made = keras.Sequential([keras.Input([4]), *layers])
+    made.compile("adam", "mse")
+    return made
+
+(theirs := model()).fit(**data, epochs=3)
+for epochs in (1, 3):
+    fit(ours := model(), **data, epochs=epochs, logdir=sys.argv[1])
+np.testing.assert_equal(ours.get_weights(), theirs.get_weights())
+print(len(ours.weights[0].value.devices()))
+"""
+
+
+def test_a_run_over_two_devices_of_jax_resumes_to_the_weights_of_keras(tmp_path):
+    pytest.importorskip("jax")
+    options = {"KERAS_BACKEND": "jax", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    command = [sys.executable, "-c", SPREAD, str(tmp_path)]
+
+    done = subprocess.run(command, env=os.environ | options, capture_output=True, text=True)
+
+    assert done.stdout.split() == ["2"], done.stderr

@@ -50,6 +50,13 @@ def test_a_metrics_direction_is_that_of_the_checkpoints_and_sorting_needs_one(tm
     assert [row[0] for row in table(capsys, tmp_path, "--sort", "speed")[2:]] == ["b", "a"]
 
 
+def test_runs_are_sorted_by_keras_name_for_a_metric_that_tag_leaves_out(tmp_path, capsys):
+    for name, loss in (("a", 2), ("b", 1)):
+        write_run(tmp_path / name, {}, train={"speed": [1]}, eval={"epoch_loss": [loss]})
+    rows = table(capsys, tmp_path, "--sort", "val_loss", "--tag", "speed")
+    assert [row[0] for row in rows[2:]] == ["b", "a"]
+
+
 def test_runs_are_chosen_and_sorted_and_the_direction_can_be_set(root, capsys):
     assert [row[0] for row in table(capsys, root, "--sort", "accuracy")[2:]] == ["b", "a"]
     rows = table(capsys, root, "--run", "a*", "--tag", "train/loss", "--maximize", "loss")

@@ -1,5 +1,6 @@
 """`stepkeeper status` and `stop`, on real jobs."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -10,6 +11,7 @@ import time
 import numpy as np
 import pytest
 
+from checkpointing import MismatchError
 from tests.support.jobs import ROOT, exit_code, forked, started, wait_until
 from tests.support.toy import toy, weights
 from trainers import ChangedError, NonFiniteError, Run, fit, fork
@@ -196,3 +198,26 @@ def test_a_folder_without_a_run_is_refused_and_left_alone(command, tmp_path, cap
 
 def test_durations_have_their_two_largest_units():
     assert list(map(duration, [-1, 59.6, 13_800, 90_000])) == ["0s", "1m00s", "3h50m", "1d01h"]
+
+
+def test_a_finished_run_stays_so_when_an_allowed_change_does_not_fit(tmp_path):
+    def train(size, **options):
+        with Run(tmp_path, {"w": [np.zeros(1) for _ in range(size)]}, **options) as run:
+            for _ in run.steps(2):
+                run.log(loss=1)
+
+    train(1)
+    with pytest.raises(MismatchError):
+        train(2, allow_changes=True)
+
+    assert Status.read(str(tmp_path)).state == "finished"
+
+
+def test_a_loop_that_stops_within_an_epoch_has_its_true_total(tmp_path):
+    with contextlib.suppress(SystemExit), Run(tmp_path, {}, max_seconds=0) as run:
+        for _ in run.epochs(6):
+            for x in run.batches(range(100)):
+                run.log(loss=x)
+
+    status = Status.read(str(tmp_path))
+    assert (status.state, status.total_steps) == ("stopped", 600)

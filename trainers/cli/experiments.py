@@ -178,8 +178,11 @@ def scalar_tags(run: summaries.Run) -> list[str]:
 
 
 def matching_tags(patterns: Sequence[str], keys: Iterable[CurveKey]) -> list[CurveKey]:
-    """Returns the curves whose tag matches with or without its folder, as in `eval/loss`."""
-    return matching("tag", patterns, {(part, tag): [tag, label(part, tag)] for part, tag in keys})
+    """Returns the curves whose tag matches with or without its folder, or by Keras's name."""
+    names = {(part, tag): [tag, label(part, tag)] for part, tag in keys}
+    for each in names.values():
+        each.append(re.sub("^eval/epoch_", "val_", each[-1]))
+    return matching("tag", patterns, names)
 
 
 def matching(what: str, patterns: Sequence[str], names: Mapping[Key, Iterable[str]]) -> list[Key]:

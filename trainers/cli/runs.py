@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -102,6 +102,8 @@ class _Row:
 
 def main(args: list[str]) -> None:
     flags = parse(Flags, args, "runs")
+    if flags.sort and flags.tag:
+        flags = replace(flags, tag=(*flags.tag, flags.sort))
     runs = experiments.select(flags)
     metrics = _metrics(flags, runs)
     groups = group_seeds(runs).items() if flags.seeds else [(run.name, [run]) for run in runs]

@@ -70,6 +70,9 @@ class Carried:
         for side in sides:
             side.prepare(inventory)
         self._entries = self._bindable(inventory)
+        self._containers = [
+            k for k, x in state.items() if type(x) in (list, dict) and k not in inventory.objects
+        ]
         self._attributes = [place for side in sides for place in side.attributes(inventory)]
         samplers = {x.label: distributed_sampler(x.get()) for x in self.places}
         self._attributes += [attribute(k, x, "epoch") for k, x in samplers.items() if x is not None]
@@ -125,7 +128,7 @@ class Carried:
     def state_dict(self) -> dict[str, Any]:
         """Raises `TrainingError` if the loop carries a value that cannot be saved."""
         rebound = self.publish()
-        self._watch.notice()
+        self._notice()
         self._watch.changed.update(place.label for _, place in self._inner)
         # All that has a state of its own is the manager's, or else is a loader.
         saved = self._watch.state_dict(self._labels.keys())
@@ -156,7 +159,7 @@ class Carried:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """To be called once the state has been restored."""
-        self._watch.notice()
+        self._notice()
         self._watch.load_state_dict(saved)
         restore_links(saved["links"], self._watch.values(), self._watch.originals.places)
         for key in self._entries.keys() & saved["rebound"]:
@@ -164,6 +167,15 @@ class Carried:
         for place in self._iterators():
             if has_index(place.get()) and place.label in saved["indices"]:
                 place.get().__setstate__(saved["indices"][place.label])
+
+    def _notice(self) -> None:
+        """A list or a dict of arrays that the manager fills needs no second copy."""
+        watch, given = self._watch, self._state.given
+        watch.notice()
+        listed = {id(given.get(name)) for name in self._containers}
+        values = {label: x for label, x in watch.values().items() if id(x) in listed}
+        if all(x is watch.originals.by_label.get(label) for label, x in values.items()):
+            watch.forget(values)
 
     def _refuse(self, lost: list[str]) -> None:
         script, values = self._script, self._watch.values()

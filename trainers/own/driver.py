@@ -280,12 +280,12 @@ class Driver:
             self._audit.close()
             if run.checkpoints.folder and self._may_save and self.in_pass:
                 self._keeper.carried.state_dict()  # What cannot be saved is refused now.
+        if self.in_pass:
+            self._passes.move_on()
         if self.step - 1 == run.checkpoints.saved_step and run.checkpoints.folder:
             telltale = self._keeper.telltale()
             self._logbook.flush()
             run.journal.add("state", self.step, {key: [x] for key, x in telltale.items()})
-        if self.in_pass:
-            self._passes.move_on()
         every = run.options.cadence.log_every
         if every and self.step % every == 0:
             self._logbook.write_summary()

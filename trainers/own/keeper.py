@@ -88,7 +88,7 @@ class Keeper:
             run.is_past = run.has_passed_target(record.progress.step, record.position)
             if run.is_past and not (newest := run.end_of_stage()):
                 raise run.beyond_target(record.progress.step)
-            return self._resume(newest, self._read(newest), earlier)
+            return self._resume(newest, self._read(newest) if run.is_past else record, earlier)
         if follows:  # The run has no folder.
             return self._begin_stage()
         self._describe({}, None)

@@ -82,7 +82,8 @@ class Admission:
         remedy = (
             'To train anew, use another logdir; "runs/{id}" gives each version of a script its '
             "own. To go on from this run with the changes, do so in a fork (stepkeeper fork "
-            f"{shlex.quote(folder)} NEW), or here with allow_changes=True (--allow-changes)."
+            f"{shlex.quote(folder)} NEW), or here with allow_changes=True (--allow-changes). "
+            "Weights of other shapes need another logdir, and warm_start loads those that fit."
         )
         has_seed = is_seeded() or draws.numpy_is_seeded()
         is_suspect = not has_seed or any("data" in change for change in changes)

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from checkpointing import Checkpoint, Keep
+from checkpointing import Checkpoint, Keep, MismatchError
 from summaries import SummaryWriter
 from trainers import draws
 from trainers.errors import ChangedError, NonFiniteError, TrainingError
@@ -154,7 +154,8 @@ class Run:
                 yield
             outcome = "stopped" if self._why_stopped else "finished"
         except Exception as error:
-            outcome = "refused" if isinstance(error, ChangedError) else "failed"
+            misfits = isinstance(error, MismatchError) and not self.clock.has_trained
+            outcome = "refused" if misfits or isinstance(error, ChangedError) else "failed"
             self._why_stopped = f"{type(error).__name__}: {getattr(error, 'problem', error)}"
             raise
         finally:

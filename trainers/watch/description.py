@@ -168,8 +168,8 @@ class Describer:
             keys = [name for name in value if name in self.names] if len(value) < 1000 else []
             items = sorted(((str(k), value[k]) for k in keys or value), key=lambda item: item[0])
             if len(items) > _ITEMS:
-                named = [(name, self._known.get(id(item), item)) for name, item in items]
-                return digests.of_items(named, files=_is_data(key))
+                pairs = [(name, self._known.get(id(item), item)) for name, item in items]
+                return digests.of_items(pairs, files=_is_data(key))
         elif len(value) > _ITEMS and not callable(value[0]):
             is_named = id(value[0]) in self._known  # Such as a model's weights.
             named = [self._known.get(id(x), x) for x in value] if is_named else list(value)

@@ -81,6 +81,11 @@ class Watch:
         before, self._before = self._before, self._fingerprints()
         self._note(before, self._before, skip=self._shared)
 
+    def forget(self, labels: Collection[str]) -> None:
+        """For objects whose contents are saved elsewhere. Only their replacement is a change."""
+        self.changed.difference_update(labels)
+        self._first |= {label: {"original": True} for label in labels}
+
     @property
     def can_go_back(self) -> bool:
         """Whether it has a copy of each changed value as the program had made it."""
@@ -144,7 +149,9 @@ class Watch:
     def _put_back(self, label: str, copy: Mapping[str, Any]) -> None:
         originals, live = self.originals, self.values().get(label, ABSENT)
         original = originals.by_label.get(label) if copy.get("in_place") else None
-        if "plain" in copy:
+        if "original" in copy:
+            value = originals.by_label[label]
+        elif "plain" in copy:
             like = live if original is None else original
             value = unpack(copy["plain"], None if like is ABSENT else like, fill=like is original)
         elif "objects" in copy:

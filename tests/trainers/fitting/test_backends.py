@@ -133,7 +133,7 @@ def test_dropout_without_a_seed_resumes_beside_a_pipeline_that_draws_in_python(t
 
     def script(more, **run):
         model = classifier("adam", lambda: layers.Dropout(0.3))
-        return our_fit(model, dataset().map(augment), callbacks=more, **run)
+        return our_fit(model, x=dataset().batch(8).map(augment), callbacks=more, **run)
 
     assert_resumes(script, tmp_path)
 
@@ -270,6 +270,14 @@ def test_the_gradient_norm_is_logged(tmp_path):
     moves = [np.ravel(a - b) for a, b in zip(before, model.get_weights(), strict=True)]
     ((step, norm),) = curves(tmp_path)["train/gradient_norm/optimizer"]
     assert (step, norm) == (1, pytest.approx(np.linalg.norm(np.concatenate(moves)) / 0.1, 1e-4))
+
+
+def test_the_export_of_a_run_has_the_models_weights_alone(tmp_path):
+    our_fit(classifier(), **ARRAYS, logdir=tmp_path)
+
+    names = export(tmp_path, tmp_path / "w.npz")
+
+    assert sorted(names) == ["model/layers/0/bias", "model/layers/0/kernel"]
 
 
 def test_the_manager_takes_a_model_and_its_optimizer(tmp_path):

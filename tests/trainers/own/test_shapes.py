@@ -41,6 +41,16 @@ EXACT = {
                 w *= 0
         RESULT = w, count, epoch
     """),
+    "a list of the state, and a later name for it": (NUMPY, """
+        layers, best = [w, np.zeros(3)], None
+        with opened(layers=layers) as run:  # with Run
+            for epoch in run.epochs(4):
+                for x in run.batches(X):
+                    layers[run.step % 2] += x
+                if epoch == 2:
+                    best = layers
+        RESULT = layers, best, best is layers
+    """),
     "return": (NUMPY, """
         def main(bad=0):
             with opened(w=w) as run:  # with Run

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from trainers import keras_private
-from trainers.seeding import borrowing, derive_seed, global_generators
+from trainers.seeding import borrowing, derive_seed, global_generators, seed_generators
 
 
 class Randomness:
@@ -18,6 +18,7 @@ class Randomness:
     def __init__(self, seed: int, generator: keras.random.SeedGenerator | None = None) -> None:
         self._seed = seed
         self._generator = generator or keras.random.SeedGenerator(0, name="step_seed")
+        self._is_borrowing = False
 
     def move_to(self, purpose: str, number: int) -> None:
         """Sets the generator of `keras.random` for a purpose, such as "update", at a step."""
@@ -38,8 +39,22 @@ class Randomness:
         self.move_to(purpose, number)
         seed = derive_seed(self._seed, "update" if purpose == "update" else "step", number)
         on_gpus = torch.cuda.default_generators if (torch := sys.modules.get("torch")) else ()
-        with borrowing([*global_generators() * host, *on_gpus], seed), self.tracing():
+        generators = global_generators() * host
+        if self._is_borrowing:
+            seed_generators(seed, generators)
+            generators = []
+        with borrowing([*generators, *on_gpus], seed), self.tracing():
             yield
+
+    @contextlib.contextmanager
+    def in_a_row(self) -> Iterator[None]:
+        """For steps between which nothing draws. The generators are put back only at the end."""
+        with borrowing(global_generators()):
+            self._is_borrowing = True
+            try:
+                yield
+            finally:
+                self._is_borrowing = False
 
     def _state_at(self, purpose: str, number: Any) -> list[Any]:
         return [number % 2**31, derive_seed(self._seed, purpose) >> 1]

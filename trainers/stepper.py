@@ -130,7 +130,10 @@ class Stepper:
         """Gives the results of up to `count` steps as they run. The caller adds them to the run."""
         run, before, started = self._run, self._run.progress.step, time.perf_counter()
         self.is_untouched, self.steps_begun = False, self.steps_begun + 1
-        with self.tracer.running():
+        randomness = self.engine.randomness
+        is_row = self.engine.calls_python and count > 1 and not run.source.may_draw
+        row = randomness.in_a_row() if randomness and is_row else contextlib.nullcontext()
+        with self.tracer.running(), row:
             yield self.engine.run(run.source, before + 1, count)
         run.clock.record_loop(run.progress.step - before, time.perf_counter() - started)
         if self.steps_begun == 1:  # What cannot be saved is refused now, not at the first save.

@@ -4,9 +4,8 @@
 
 Each contender trains the same compiled model on the same shuffled arrays. They take turns within
 each repeat, and times are medians; on TensorFlow, Keras's slow default runs once on the small
-models. The first
-epoch, which traces, is shown apart. The rest is timed until the call returns, so it includes the
-shuffles, the callbacks and the saves.
+models. The first epoch, which traces, is shown apart. The rest is timed until the call returns, so
+it includes the shuffles, the callbacks and the saves.
 """
 
 import argparse
@@ -38,7 +37,7 @@ if BACKEND == "tensorflow":  # JAX compiles by default, and PyTorch is timed wit
         "jit_compile": True,
     }
     OUR_SETTINGS["`fit`, XLA"] = {"jit_compile": True}
-ROWS = 64_000 if BACKEND == "torch" else 320_000
+ROWS = 32_000 if BACKEND == "torch" else 320_000
 
 
 def problem(name: str) -> tuple[Callable[[dict], keras.Model], np.ndarray, np.ndarray, int]:

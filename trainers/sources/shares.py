@@ -95,6 +95,7 @@ class Shares(Source):
 
     _sources = property(lambda self: [share.source for share in self._own.values()])
     runs_python = property(lambda self: any(x.runs_python for x in self._sources))
+    may_draw = property(lambda self: any(x.may_draw for x in self._sources))
     is_behind = property(lambda self: any(x.is_behind for x in self._sources))
     is_paused = property(lambda self: any(x.is_paused for x in self._sources))
     shared = property(lambda self: [part for x in self._sources for part in x.shared])

@@ -13,6 +13,7 @@ class Wrapper(Source):
         self._inner = inner
 
     runs_python = property(lambda self: self._inner.runs_python)
+    may_draw = property(lambda self: self._inner.may_draw)
     shared = property(lambda self: self._inner.shared)
     generators = property(lambda self: self._inner.generators)
     in_use = property(lambda self: self._inner.in_use)

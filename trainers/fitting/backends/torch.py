@@ -1,13 +1,23 @@
 """`fit` on PyTorch: Keras's own step, a batch at a time."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
+from trainers.engine.engine import Engine
 from trainers.fitting.backends import Backend
 from trainers.fitting.steps import Logs, Step
+from trainers.randomness import Randomness
+
+
+class _Randomness(Randomness):
+    def move_to(self, purpose: str, number: int) -> None:
+        """Keras's `assign` would take a twentieth of a small step."""
+        self._generator.state.value.copy_(torch.tensor(self._state_at(purpose, number)))
 
 
 class TorchBackend(Backend):
@@ -40,13 +50,17 @@ class TorchBackend(Backend):
         model = self._model
         (model.make_train_function if trains else model.make_test_function)(force=True)
         function = model.train_function if trains else model.test_function
+        convert = functools.partial(_as_tensor, keras.ops.convert_to_tensor(0).device)
 
         def call(batch: Any) -> Logs:
             if model.training != trains:
                 model.train(trains)
-            return function([keras.tree.map_structure(_as_tensor, batch)])
+            return function([keras.tree.map_structure(convert, batch)])
 
         return Step(model, model.train_step if trains else model.test_step, call)
+
+    def engine(self, step: Step, seed: int) -> Engine:
+        return Engine(step.function, _Randomness(seed))
 
     def rest(self) -> None:
         self._model.eval()
@@ -57,8 +71,10 @@ class TorchBackend(Backend):
             self._model.zero_grad()
 
 
-def _as_tensor(part: Any) -> Any:
+def _as_tensor(device: torch.device, part: Any) -> Any:
     """As under Keras, a loader's tensors stay as they are."""
+    if type(part) is np.ndarray and part.dtype == np.float32 and part.flags.carray:
+        return torch.as_tensor(part, device=device)  # Keras does the same, far more slowly.
     return part if part is None or torch.is_tensor(part) else keras.ops.convert_to_tensor(part)
 
 

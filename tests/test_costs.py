@@ -105,7 +105,7 @@ def test_an_object_sees_restored_arrays_and_its_refusal_takes_them_back(tmp_path
 
 def test_restores_exports_averages_and_warm_starts_need_little_extra_memory(tmp_path):
     extra = costs.memory(tmp_path, mebibytes=48)
-    assert max(extra.pop("x restore"), extra.pop("x warm_start")) < 1.25
+    assert max(map(extra.pop, ["x restore", "x restore under Run", "x warm_start"])) < 1.25
     assert max(extra.values()) < 16 / 48
 
 

@@ -71,6 +71,7 @@ def test_the_examples_print_something_and_can_be_run_twice(page, tmp_path):
     ("index", "folder", "die_at", "steps"),
     [(1, "loop/train", 300, range(100, 501, 100)), (2, "trainer/train", 300, range(100, 501, 100))],
 )
+@pytest.mark.long
 def test_the_readmes_loops_resume_with_clean_curves(index, folder, die_at, steps, tmp_path):
     blocks = examples(PAGES[0])
     source = blocks[1] if index == 1 else blocks[1].partition("with Run(")[0] + blocks[2]

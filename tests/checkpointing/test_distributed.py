@@ -103,6 +103,7 @@ def check_mirrored(folder):
     assert copies(resumed)["model/layers/1/moving_mean"] == [first, first]
 
 
+@pytest.mark.long
 def test_mirrored_state_resumes_exactly_and_moves_to_other_replica_counts(tmp_path):
     in_child(check_mirrored, tmp_path)
 

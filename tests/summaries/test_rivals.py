@@ -75,6 +75,7 @@ def failed_trainer(logdir, at):
 
 @pytest.mark.usefixtures("apart")
 @pytest.mark.parametrize(("at", "recovers"), [(6, False), (12, False), (12, True)])
+@pytest.mark.long
 def test_a_failed_trainer_writes_nothing_once_another_has_taken_its_run(
     logdir, at, recovers, monkeypatch
 ):

@@ -123,6 +123,7 @@ def ema():
     ],
     ids=["script", "compiled step", "hook", "eager"],
 )
+@pytest.mark.long
 def test_a_thawed_layer_trains_and_does_so_after_a_restart(script, options, tmp_path):
     unbroken = job(tmp_path / "unbroken", **options)
     frozen = unbroken.body.kernel.numpy()

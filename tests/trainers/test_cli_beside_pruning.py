@@ -62,6 +62,7 @@ def moments(request, tmp_path, monkeypatch):
         ("diff {run} {run}", 0, "The curves agree"),
     ],
 )
+@pytest.mark.long
 def test_a_command_takes_a_pruned_step_for_no_error(moments, capsys, command, status, prints):
     for run in moments:
         assert main(command.format(run=run).split()) == status
@@ -70,6 +71,7 @@ def test_a_command_takes_a_pruned_step_for_no_error(moments, capsys, command, st
 
 
 @pytest.mark.parametrize("flags", [[], ["--last", "2"]])
+@pytest.mark.long
 def test_an_average_is_of_the_steps_that_it_names(moments, capsys, flags):
     for run in moments:
         assert main(["checkpoints", "average", str(run), "--output", f"{run}/mean", *flags]) == 0

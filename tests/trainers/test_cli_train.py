@@ -260,6 +260,7 @@ def test_data_is_downloaded_only_when_asked_for(tmp_path, monkeypatch):
     assert asked == ["wine", "colors"]
 
 
+@pytest.mark.long
 def test_a_follower_evaluates_checkpoints_as_they_appear(tmp_path):
     folder = tmp_path / "runs/linear"
     assert run("train linear --steps 10 --evaluate-every 10") == 0

@@ -9,7 +9,6 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.marks import in_all_modes
 from tests.support.toy import ROWS, shuffled, toy, weights
 from tests.trainers.sources.jobs import noisy_batches
 from trainers import Arrays, EarlyStopping, Evaluator, ReduceLROnPlateau, Trainer, set_seed
@@ -19,7 +18,9 @@ from trainers.testing import assert_resumable, curve_differences
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.mark.parametrize("mode", in_all_modes("eager", "graph", "xla"))
+@pytest.mark.parametrize(
+    "mode", ["graph", *(pytest.param(x, marks=pytest.mark.long) for x in ("eager", "xla"))]
+)
 def test_each_mode_resumes_a_keras_model_that_is_built_by_the_step(mode):
     def make(logdir):
         set_seed(1)
@@ -161,6 +162,7 @@ def test_a_damaged_newest_checkpoint_costs_only_time(tmp_path):
     assert not list(curve_differences(tmp_path / "unbroken", tmp_path / "damaged"))
 
 
+@pytest.mark.long
 def test_a_step_with_too_many_variables_for_a_compiled_loop_resumes_exactly():
     def make(logdir):
         set_seed(0)

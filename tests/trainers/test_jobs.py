@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.marks import in_all_modes
 from tests.support.toy import ROWS, rows, shuffled
 from trainers import (
     Arrays,
@@ -376,7 +375,8 @@ def maker(name):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", in_all_modes(*(k for k, (*_, told) in JOBS.items() if not told)))
+@pytest.mark.parametrize("name", [name for name, (*_, told) in JOBS.items() if not told])
+@pytest.mark.long
 def test_the_job_resumes_exactly_with_no_warning(name):
     assert_resumable(maker(name), steps=11, stops=[5, 7])
 
@@ -400,7 +400,8 @@ def test_the_job_is_told_why_chance_makes_it_differ(name):
         assert_resumable(maker(name), steps=11, stops=[7])
 
 
-@pytest.mark.parametrize("mode", in_all_modes("graph", "eager", "xla"))
+@pytest.mark.parametrize("mode", ["graph", "eager", "xla"])
+@pytest.mark.long
 def test_a_step_may_take_the_parts_of_a_batch_and_build_its_model(mode):
     class Network(keras.Model):
         def __init__(self):

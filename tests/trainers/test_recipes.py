@@ -46,6 +46,7 @@ def make(recipe, logdir):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.long
 def test_the_recipe_resumes_exactly(recipe):
     assert_resumable(lambda logdir: make(recipe, logdir), steps=13, stops=[6])
 

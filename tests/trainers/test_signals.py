@@ -152,6 +152,7 @@ trainers.Trainer(lambda: {"x": tf.numpy_function(stuck, [], tf.float32)}, None, 
 """
 
 
+@pytest.mark.long
 def test_a_second_ctrl_c_leaves_a_step_that_never_ends():
     with started([sys.executable, "-c", STUCK], stdout=-1, cwd=ROOT) as process:
         assert process.stdout.readline() == "in the step\n"

@@ -66,6 +66,7 @@ def test_each_fold_finds_its_own_best_file(move_to):
     "name", ["best.keras", "models/{epoch}.weights.h5", "FOLDER/best.weights.h5"]
 )
 @pytest.mark.parametrize("harm", ["new machine", "power cut"])
+@pytest.mark.long
 def test_a_lost_file_is_written_again(name, harm, move_to, tmp_path):
     def script(*more):
         saver = best(name.replace("FOLDER", os.getcwd()), mode="max")  # The first epoch's stays.
@@ -123,6 +124,7 @@ def test_a_run_from_elsewhere_removes_no_file_that_the_script_does_not_name(move
 
 
 @pytest.mark.parametrize("save_every", [4, 1000])
+@pytest.mark.long
 def test_the_curves_of_the_tensorboard_callback_show_each_step_once(save_every, move_to):
     class Logging(keras.Layer):
         def call(self, x, training=False):

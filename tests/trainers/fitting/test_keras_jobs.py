@@ -288,6 +288,7 @@ def flow():
 @pytest.mark.filterwarnings("error::trainers.ResumeWarning")
 @pytest.mark.parametrize("crash_at", [5, 9, 14])
 @pytest.mark.parametrize("data", [lambda: Noisy(workers=3), flow], ids=["threads", "flow"])
+@pytest.mark.long
 def test_a_py_dataset_that_augments_is_exact(data, crash_at, tmp_path):
     def make():
         set_seed(0)
@@ -307,6 +308,7 @@ CLOCKS = {
 
 @pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_begin"])
 @pytest.mark.parametrize("name", CLOCKS)
+@pytest.mark.long
 def test_downtime_is_not_training_time(name, hook, tmp_path):
     read, span = CLOCKS[name]
 

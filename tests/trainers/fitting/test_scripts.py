@@ -109,6 +109,7 @@ class Scaled(Sequence):
 
 @pytest.mark.parametrize("kind", ["dataset", "py_dataset"])
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_epoch_end"])
+@pytest.mark.long
 def test_a_callback_may_steer_the_data(kind, hook, tmp_path):
     def script(fit, *more, **options):
         model, scale, scaled = classifier(), tf.Variable(1.0), Scaled()

@@ -152,6 +152,7 @@ def test_a_new_rate_needs_steps_that_remain(tmp_path):
     ],
     ids=["each epoch", "some batches", "after fit"],
 )
+@pytest.mark.long
 def test_a_script_that_loads_its_own_save_resumes(saving, tmp_path):
     loading = "OWN = FOLDER / 'own.weights.h5'\nif OWN.exists(): model.load_weights(OWN)\n"
     script = edited(

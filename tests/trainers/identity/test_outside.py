@@ -93,6 +93,7 @@ KINDS = {
 
 @pytest.mark.parametrize("who", ["step", "hook", "evaluation"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_it_is_saved(kind, who):
     def make(logdir):
         set_seed(0)

@@ -31,6 +31,7 @@ def test_every_model_file_is_registered():
 
 
 @every_model
+@pytest.mark.long
 def test_learns_logs_its_tags_and_predicts(name, trained, tmp_path, capsys, monkeypatch):
     case, logdir = cases.case_of(name), trained(name).logdir
 

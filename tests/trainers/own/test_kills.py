@@ -28,8 +28,7 @@ SCRIPTS = {path.stem: path.read_text() for path in sorted(LOOPS.glob("*.txt"))} 
     "torch_stateful": TORCH.replace("loader = torch.utils.data.DataLoader", STATEFUL),
     "torch_stream": TORCH.replace(LOADER, STREAM),
 }
-QUICK = ("numpy", "tensorflow_tutorial")
-NAMES = [pytest.param(x, marks=[pytest.mark.slow] * (not x.startswith(QUICK))) for x in SCRIPTS]
+NAMES = [pytest.param(x, marks=[pytest.mark.slow] * (not x.startswith("numpy"))) for x in SCRIPTS]
 
 
 def assert_same(folder, last, whole):

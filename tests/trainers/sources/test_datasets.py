@@ -410,6 +410,7 @@ STAGES = {
     suppress_health_check=list(HealthCheck),
 )
 @given(st.lists(st.sampled_from(sorted(STAGES)), min_size=2, max_size=5), st.integers(1, 20))
+@pytest.mark.long
 def test_no_random_pipeline_differs_in_silence(names, stop):
     def make():
         data = rows().take(8)

@@ -56,6 +56,7 @@ QUICK = {"shuffled, then cached", "random map", "from_generator", "PyDataset", "
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in JOBS]
 )
+@pytest.mark.long
 def test_each_kind_of_data(name):
     """`test_seek` has the same jobs without a Trainer, which is several times as fast."""
     make, expected = JOBS[name]
@@ -175,6 +176,7 @@ SHARED = {
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (i > 4)) for i, name in enumerate(SHARED)],
 )
+@pytest.mark.long
 def test_data_that_others_use_too(name):
     check(*SHARED[name])
 

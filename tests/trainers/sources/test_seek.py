@@ -32,6 +32,7 @@ def test_each_job_is_exact_or_says_why_not(name):
 @pytest.mark.parametrize(
     "name", cases(name for name in JOBS if JOBS[name][1] == EXACT and name != "generator")
 )
+@pytest.mark.long
 def test_seeking_backwards(name):
     run = Run(JOBS[name][0])
     batches, records = run.read_and_save(14)

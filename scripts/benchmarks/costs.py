@@ -184,7 +184,6 @@ def epoch_overhead(folder: Path, epochs: int) -> Figures:
 
 def gauges(folder: Path, epochs: int) -> Figures:
     """The wall time that the unasked readings add to a linear model, after its first epoch."""
-
     from scripts.benchmarks.trainer import BATCH, LINEAR, table
     from trainers import Arrays
     from trainers.run.gauges import Gauges

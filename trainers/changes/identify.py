@@ -122,9 +122,13 @@ def start_of(inventory: Inventory) -> Start:
         if is_floating(variable) and not is_rate(key)
         if not isinstance(owner_of(inventory, key), keras.Optimizer | keras.Metric)
     }
+    return Start(weights, start_seeds(inventory) or [current_seed()] * is_seeded())
+
+
+def start_seeds(inventory: Inventory) -> list[int]:
+    """Those that the layers' weights were drawn with."""
     layers = (part for part in inventory.parts.values() if isinstance(part, keras.Layer))
-    seeds = [seed for layer in layers for seed in keras_private.drawn_seeds(layer)]
-    return Start(weights, seeds or [current_seed()] * is_seeded())
+    return [seed for layer in layers for seed in keras_private.drawn_seeds(layer)]
 
 
 def telltale(inventory: Inventory) -> tuple[str, Variable] | None:

@@ -43,8 +43,7 @@ class KerasSide(Side):
         return identify.is_described(key, inventory.parts[key], inventory)
 
     def start_seeds(self, inventory: Inventory) -> list[int]:
-        layers = (part for part in inventory.parts.values() if isinstance(part, keras.Layer))
-        return [seed for layer in layers for seed in keras_private.drawn_seeds(layer)]
+        return identify.start_seeds(inventory)
 
     def attributes(self, inventory: Inventory) -> Iterator[Place]:
         for key in hyperparameters.attributes(inventory):

@@ -253,6 +253,8 @@ def _after(content: bytes, step: int) -> tuple[Rows, str | None, dict[str, Mappi
     trials: dict[str, Mapping[str, str]] = {}
     conditions, follows = None, False
     for line in content.splitlines():
+        if not follows and line.startswith(b'["train"'):
+            continue  # Most lines are from before the checkpoint, and not worth parsing.
         try:
             kind, at, value = json.loads(line)
             if kind in ("start", "save") and at == step:

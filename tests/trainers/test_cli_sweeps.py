@@ -50,6 +50,8 @@ def test_seeds_are_one_row_and_sort_by_their_mean(sweep, capsys):
     assert worst["metrics"]["train/loss"]["last"]["mean"] == "NaN"
     rows = out(capsys, "runs", sweep, "--seeds", "--tag", "accuracy").splitlines()
     assert " ".join(rows[-2].split()) == "deep=False, rate=0.001 3 20 0.25 ± 0 0.7 ± 0.1"
+    rows = out(capsys, "runs", sweep, "--seeds", "--where", "rate=1e-3").splitlines()
+    assert rows[-1].split()[:2] == ["rate=1e-3", "3"]
 
 
 def test_the_seed_of_the_script_counts_where_the_config_has_none(tmp_path, capsys):

@@ -52,7 +52,8 @@ def draw(flags: Flags) -> Any:
     runs = experiments.select(flags)
     groups = [(run.name, [run]) for run in runs]
     if flags.seeds:
-        groups = [(f"{name} (n={len(each)})", each) for name, each in group_seeds(runs).items()]
+        seeds = group_seeds(runs, flags.where)
+        groups = [(f"{name} (n={len(each)})", each) for name, each in seeds.items()]
     parts = sorted(
         {part for run in runs for part, _ in run.curves}, key=lambda p: (p != "train", p)
     )

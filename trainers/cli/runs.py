@@ -106,7 +106,9 @@ def main(args: list[str]) -> None:
         flags = replace(flags, tag=(*flags.tag, flags.sort))
     runs = experiments.select(flags)
     metrics = _metrics(flags, runs)
-    groups = group_seeds(runs).items() if flags.seeds else [(run.name, [run]) for run in runs]
+    groups = [(run.name, [run]) for run in runs]
+    if flags.seeds:
+        groups = [*group_seeds(runs, flags.where).items()]
     rows = [_Row(name, members) for name, members in groups]
     if flags.sort:
         first = _sorting_metric(flags.sort, metrics)

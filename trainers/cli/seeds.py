@@ -1,16 +1,21 @@
 """Which runs of a sweep differ only in their seed."""
 
 import collections
+import itertools
 import re
 
-from trainers.cli.experiments import SEED_SETTING, Experiment, canonical, differing
+from trainers.cli.experiments import SEED_SETTING, Conditions, Experiment, canonical, differing
 
 _SEED_IN_NAME = re.compile(r"(?<![a-z])seed[-_= ]?\d+|(?<=/)\d+(?=/|$)", re.IGNORECASE)
 _PLACES = ("logdir", "log_dir", "name", "run_name")  # differ between runs whatever else does
 
 
-def group_seeds(runs: list[Experiment]) -> dict[str, list[Experiment]]:
-    """Groups by all settings but the seed, or else by names like `wide/seed3` and `wide/3`."""
+def group_seeds(runs: list[Experiment], where: Conditions = ()) -> dict[str, list[Experiment]]:
+    """Groups by all settings but the seed, or else by names like `wide/seed3` and `wide/3`.
+
+    A group is named by the settings that differ. If none do, it is named by `where`.
+    """
+    lone_title = ", ".join(itertools.chain(*where)) or "all seeds"
     seeded = [run for run in runs if _states_seed(run) or _has_unstated_seed(run)]
     names = differing([run.hparams for run in seeded])
     settings = [name for name in names if not SEED_SETTING.search(name) and name not in _PLACES]
@@ -23,7 +28,7 @@ def group_seeds(runs: list[Experiment]) -> dict[str, list[Experiment]]:
         # Runs with one config and one seed differ in something that the config does not tell.
         seeds = [run.settings["seed"] for run in members if not _states_seed(run)]
         if len(set(seeds)) == len(seeds):
-            titles |= dict.fromkeys(members, title or "all seeds")
+            titles |= dict.fromkeys(members, title or lone_title)
     for run in runs:
         groups[titles.get(run) or _SEED_IN_NAME.sub("*", run.name)].append(run)
     return dict(groups)

@@ -60,11 +60,12 @@ class Run:
     @property
     def tags(self) -> dict[str, str]:
         """Each tag's kind, such as "scalar", "histogram", "image", "audio", "text" or "tensor"."""
-        return {tag.name: tag.kind for tag in self._rows}
+        return {tag.name: tag.kind for tag in self._rows if tag.kind != "hparams"}
 
     @property
     def hparams(self) -> dict[str, Any]:
         """The latest value of each hyperparameter. Dots join nested names; secrets are masked."""
+        self._refuse_a_parent_of_runs()
         names = [name for name, kind in self._rows if kind == "hparams"]
         series = [self._load(name, "hparams", decoders.hparams, skip_bad=True) for name in names]
         dicts = [hparams for each in series for hparams in each.values]
@@ -139,12 +140,15 @@ class Run:
     def _find(self, tag: str, kind: str) -> np.ndarray:
         if (rows := self._rows.get(Tag(tag, kind))) is not None:
             return rows
+        self._refuse_a_parent_of_runs()
+        others = [name for name, its in self._rows if its == kind]
+        hint = f"its kind is {self.tags[tag]}" if tag in self.tags else f"it has {others!s:.300}"
+        raise KeyError(f"{self._index.folder} has no {kind} {tag!r}; {hint}.")
+
+    def _refuse_a_parent_of_runs(self) -> None:
         folder = self._index.folder
         if not self._index.files and (below := folder.runs()):
             raise KeyError(f"{folder} has no events of its own; read one of {below!s:.300} in it.")
-        others = [name for name, its in self._rows if its == kind]
-        hint = f"its kind is {self.tags[tag]}" if tag in self.tags else f"it has {others!s:.300}"
-        raise KeyError(f"{folder} has no {kind} {tag!r}; {hint}.")
 
     def _load(
         self, tag: str, kind: str, decode: Callable[[Any], Any], skip_bad: bool = False

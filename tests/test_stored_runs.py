@@ -131,6 +131,8 @@ def test_a_stored_run_opens_whole_and_resumes(stored, tmp_path):
     make(logdir).train(steps=16)
     make(tmp_path / "fresh").train(steps=16)
 
+    hparams = {name: run.hparams for name, run in read_runs(logdir).items()}
+    assert hparams == {"train": {}, "eval": {"rate": 0.1}}
     for side in ("train", "eval"):
         ours, fresh = (read_runs(f)[side].scalars("loss") for f in (logdir, tmp_path / "fresh"))
         assert ours.steps.tolist() == fresh.steps.tolist()

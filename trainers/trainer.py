@@ -269,6 +269,7 @@ class TrainerProgram:
         )
         self._start = Start(run, stepper)
         self.names, run.evaluates = observers.names, observers.evaluates
+        run.logs_evaluations = run.evaluates
         run.directions = lambda: (
             directions(Inventory(state).parts.values()) | observers.directions()
         )

@@ -27,6 +27,7 @@ import numpy as np
 import trainers
 from checkpointing import Checkpoint, Keep
 from scripts.campaigns.disk import Disk, Image, lay_out
+from summaries import read_runs
 from trainers.folders.diff import diff
 from trainers.folders.rewind import rewind
 
@@ -177,6 +178,9 @@ def _differences(unbroken: Path, root: Path) -> Iterator[str]:
     difference = diff(ours, theirs, step=last)
     for part in (difference.settings, difference.curves, difference.unpaired, difference.variables):
         yield from (f"{key}: {how}" for key, how in part.items())
+    hparams = [{name: run.hparams for name, run in read_runs(x).items()} for x in (ours, theirs)]
+    if hparams[0] != hparams[1]:
+        yield f"the hparams are {hparams[1]}"
     for name in ("epochs.csv", "best.weights.h5", "run/config.json", "run/fork.json"):
         contents = [path.exists() and path.read_bytes() for path in (unbroken / name, root / name)]
         if contents[0] != contents[1]:

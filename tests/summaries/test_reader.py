@@ -38,7 +38,12 @@ def start(step):
 
 def assert_same_as_tensorboard(logdir):
     run, reader = read_run(logdir, raw=True), migrated(logdir)
-    assert set(run.tags) == set(reader.Tags()["tensors"]) - run_metadata_tags(reader)
+    others = tags_of(reader, "graph_tagged_run_metadata") | tags_of(reader, "hparams")
+    assert set(run.tags) == set(reader.Tags()["tensors"]) - others
+    if (tag := hparams_metadata.SESSION_START_INFO_TAG) in others:
+        content = reader.SummaryMetadata(tag).plugin_data.content
+        items = hparams_metadata.parse_session_start_info_plugin_data(content).hparams.items()
+        assert run.hparams == {name: item.ListFields()[0][1] for name, item in items}
     for tag, kind in run.tags.items():
         theirs = shown(reader, tag)
         if kind == "scalar":
@@ -54,19 +59,14 @@ def assert_same_as_tensorboard(logdir):
             series, skip = (run.images(tag), 2) if kind == "image" else (run.audio(tag), 0)
             ours = list(zip(series.steps, (item.data for item in series.values), strict=True))
             assert ours == [(step, data) for step, blobs in theirs for data in blobs[skip:]]
-        elif tag == hparams_metadata.SESSION_START_INFO_TAG:
-            content = reader.SummaryMetadata(tag).plugin_data.content
-            items = hparams_metadata.parse_session_start_info_plugin_data(content).hparams.items()
-            assert run.hparams == {name: item.ListFields()[0][1] for name, item in items}
-        elif kind != "hparams":
+        else:
             ours = [array.ravel().tolist() for array in run.tensors(tag).values]
             assert ours == [array.ravel().tolist() for _, array in theirs]
-    return set(run.tags.values())
+    return {*run.tags.values(), *["hparams"] * bool(run.hparams)}
 
 
-def run_metadata_tags(reader):
-    profiles = "graph_tagged_run_metadata"
-    return set(reader.PluginTagToContent(profiles)) if profiles in reader.ActivePlugins() else set()
+def tags_of(reader, plugin):
+    return set(reader.PluginTagToContent(plugin)) if plugin in reader.ActivePlugins() else set()
 
 
 def test_files_of_other_projects_read_as_in_tensorboard(real_data):

@@ -1,14 +1,11 @@
 """What the real server shows, with each loader, for runs that it follows and runs that it finds."""
 
-import json
-
 import keras
 import numpy as np
 import pytest
 
 from summaries import SummaryWriter
 from tests.support.tensorboard import serve
-from trainers.run.folder import RunFolder
 
 KINDS = ("histograms", "images", "audio", "text")
 # As raw floats, these start with a line of valid text.
@@ -22,7 +19,6 @@ def server(request, tmp_path_factory):
         pass
     log_other_kinds(root / "kinds")
     log_described(root / "described")
-    record_two_configs(root / "rerun")
     with serve(root, load_fast=request.param) as board:
         yield board, root
 
@@ -83,17 +79,6 @@ def log_described(logdir):
         writer.audio("audio", [1], 8000, **options)
 
 
-def record_two_configs(logdir):
-    RunFolder(logdir).record_config({"rate": 1000, "dropped": True})
-    RunFolder(logdir).record_config({"rate": 0.1})
-
-
-def hparams(board, run):
-    request = json.dumps({"sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]})
-    groups = board.get("hparams", "session_groups", request=request)["sessionGroups"]
-    return next((group for group in groups if group["name"] == run), {})
-
-
 def expect(board, run, curves):
     board.wait_for(lambda: board.curves(run), curves)
     steps = [step for step, _ in curves["x"]]
@@ -127,9 +112,8 @@ def test_the_other_dashboards_get_their_data(server):
     assert category["chart"][0]["multiline"]["tag"] == ["^x$", "^y$"]
     assert len(board.get("mesh", "meshes", run="kinds", tag="shape", sample=0)) == 3
 
-    group = hparams(board, "kinds")
-    assert group["hparams"] == {"optimizer.rate": 0.1, "sizes": "[1, 2]", "seed": "None"}
-    assert [(m["name"]["tag"], m["value"]) for m in group["metricValues"]] == [("x", 1)]
+    settings = {"optimizer.rate": 0.1, "sizes": "[1, 2]", "seed": "None"}
+    assert board.hparams()["kinds"] == (settings, {"x": 1})
 
     board.wait_for(lambda: board.get("projector", "runs"), ["kinds"])
     which = {"run": "kinds", "name": "words:00000000"}
@@ -147,8 +131,3 @@ def test_descriptions_and_times_are_shown(server):
         board.wait_for(lambda kind=kind: board.steps("described", kind, kind), [0])
         assert "<em>why</em>" in board.get(kind, "tags")["described"][kind]["description"]
     assert board.get("scalars", "scalars", run="described", tag="scalars") == [[1234.5, 0, 1]]
-
-
-def test_the_hparams_tab_shows_the_config_that_ran_last(server):
-    board, _ = server
-    board.wait_for(lambda: hparams(board, "rerun").get("hparams"), {"rate": 0.1})

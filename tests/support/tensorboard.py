@@ -63,6 +63,21 @@ class TensorBoard:
         points = self.get(plugin, plugin, run=run, tag=tag) or []
         return [point["step"] if isinstance(point, dict) else point[1] for point in points]
 
+    def runs(self):
+        return sorted(json.loads(self.fetch("data/runs")))
+
+    def hparams(self):
+        """Returns the settings and the metrics in each row of the HParams tab."""
+        request = json.dumps({"sliceSize": 99, "allowedStatuses": ["STATUS_UNKNOWN"]})
+        answer = self.get("hparams", "session_groups", request=request) or {}
+        return {
+            row["name"]: (
+                row["hparams"],
+                {metric["name"]["tag"]: metric["value"] for metric in row["metricValues"]},
+            )
+            for row in answer.get("sessionGroups", ())
+        }
+
     def wait_for(self, ask, expected):
         """Calls `ask()` until it returns `expected`, since the server loads in the background."""
         deadline = time.monotonic() + PATIENCE_SECS

@@ -125,7 +125,7 @@ def test_changed_settings_need_a_flag(capsys):
     assert "learning_rate was 0.1 and is now 0.01" in capsys.readouterr().err
 
     assert run("train linear --steps 9 --learning-rate 0.01 --allow-changes") == 0
-    assert read_run("runs/linear").hparams["learning_rate"] == 0.01
+    assert read_run("runs/linear/eval").hparams["learning_rate"] == 0.01
 
 
 @pytest.fixture(scope="module")

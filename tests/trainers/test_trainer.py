@@ -163,7 +163,7 @@ def test_the_config_is_recorded_once(tmp_path):
         toy(tmp_path, config=Config()).train(steps=steps)
 
     assert json.loads((tmp_path / "config.json").read_text()) == {"rate": 0.1, "shape": [2, 3]}
-    assert read_run(tmp_path).hparams["rate"] == 0.1
+    assert read_run(tmp_path / "eval").hparams["rate"] == 0.1
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("events.*"))
     assert written.count(b"session_start_info") == 1
 

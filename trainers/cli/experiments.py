@@ -106,7 +106,8 @@ def gather(root: str, everything: Mapping[str, summaries.Run]) -> list[Experimen
     by_folder: dict[str, Experiment] = {}
     for name, run in everything.items():
         parent = posixpath.dirname(name)
-        if name == "." or posixpath.join(parent, "train") not in everything:
+        is_first_part = posixpath.basename(name) == "eval" and run.hparams  # before any summary
+        if name == "." or not (is_first_part or posixpath.join(parent, "train") in everything):
             parent = name
         title = root_name(root) if parent in ("", ".") else parent
         location = root if parent in ("", ".") else posixpath.join(root, parent)

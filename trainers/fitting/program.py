@@ -75,6 +75,7 @@ class FitProgram:
         self._is_traced = False
         self._diverged_at: int | None = None
         run.evaluates, run.directions = True, lambda: directions([model])
+        run.logs_evaluations = bool(plan.validation)
         run.gauges.reads_rates = False  # `Curves` logs them under Keras's names.
         run.progress.step = plan.call.first_step
 

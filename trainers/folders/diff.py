@@ -132,7 +132,7 @@ class _Side:
             f"{name}/{tag}".removeprefix("./"): (run, tag, kind)
             for name, run in runs.items()
             for tag, kind in run.tags.items()
-            if kind != "hparams" and not tag.startswith("time/")
+            if not tag.startswith("time/")
         }
 
     def points(self, name: str) -> dict[tuple[int, int], Any]:

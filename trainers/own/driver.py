@@ -84,6 +84,7 @@ class Driver:
         if run.is_over and not run.is_past:
             run.console.say(f"The run has ended at step {self.step}, so there is nothing to do.")
         elif not run.is_over:
+            run.logs_evaluations |= self._script.mentions("log_eval")
             run.write_config()
         finished = False
         with run.checking_repeats(keeper.program, {}), self._muting, self._audit:

@@ -97,6 +97,10 @@ class Script:
         """Whether its code calls functions of `random` or `np.random`."""
         return bool(global_generators(used_in=find(self.function)))
 
+    def mentions(self, name: str) -> bool:
+        """Whether its code, or a function of the user's that it can reach, has that name in it."""
+        return any(name in place.names for place in find(self.function))
+
     @property
     def has_branched(self) -> bool:
         """Whether the loop has passed an `if` in this round. That may act only in some epochs."""

@@ -1,9 +1,7 @@
 """The small files of a run folder, on a local disk or in object storage."""
 
 import dataclasses
-import hashlib
 import io
-import itertools
 import json
 import os
 import posixpath
@@ -11,8 +9,9 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from summaries import SummaryWriter, mask_urls, open_folder, read_events
+from summaries import mask_urls, open_folder
 from trainers.errors import TrainingError
+from trainers.run import hparams
 
 CONFIG = "config.json"
 ORIGIN = "fork.json"
@@ -116,44 +115,21 @@ class RunFolder:
     def record_origin(self, origin: Origin) -> None:
         self.write(ORIGIN, _as_json(dataclasses.asdict(origin)))
 
-    def record_config(self, config: dict[str, Any]) -> None:
+    def record_config(self, config: dict[str, Any], *, evaluates: bool = False) -> None:
         """Records the config that is about to train here. Refuses a fork that is not all there."""
         if (origin := self.origin()) and not origin.complete:
             raise TrainingError(
                 f"Forking {origin.parent} into {self} was interrupted. Fork again to finish it."
             )
-        self.write_config(config)
+        self.write_config(config, evaluates=evaluates)
 
-    def write_config(self, config: dict[str, Any]) -> None:
+    def write_config(self, config: dict[str, Any], *, evaluates: bool = False) -> None:
         """Makes `config.json` and the hparams show `config`, unless they do already."""
         content, before = _as_json(config), self.read(CONFIG)
-        suffix = f".config-{hashlib.sha256(content).hexdigest()[:8]}"
-        recorded = [
-            name
-            for name in self._files.event_files()
-            if ".config-" in name
-            or (before and _holds_hparams_of_format_1(self.address_to_read(name)))
-        ]
-        expected = [suffix] if config else []
-        if before == content and [name[-len(suffix) :] for name in recorded] == expected:
-            return
-        # TensorBoard shows the first hparams that it finds in a folder, so the old ones must go.
-        for name in recorded:
-            self._files.remove(name)
-        if config:
-            # The dashboard lists the metrics of the folders below that of the hparams.
-            with SummaryWriter(self.location, filename_suffix=suffix) as writer:
-                writer.hparams(config)
-        self.write(CONFIG, content)
+        hparams.show(self._files, config, evaluates=evaluates)
+        if content != before:
+            self.write(CONFIG, content)
 
 
 def _as_json(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
-
-
-def _holds_hparams_of_format_1(path: str) -> bool:
-    """Such a file has no suffix to tell it by. It has our header, the hparams and nothing else."""
-    events = list(itertools.islice(read_events(path), 3))
-    tags = [[value.tag for value in event.summary.value] for event in events]
-    is_old = events and events[0].source_metadata.writer.startswith('stepkeeper {"format": 1,')
-    return bool(is_old) and tags == [[], ["_hparams_/session_start_info"]]

@@ -73,6 +73,7 @@ class Run:
     Attributes:
         folder: The run's folder, if this process writes it.
         evaluates: There is something to evaluate. Whoever drives the run sets this.
+        logs_evaluations: `eval/` has curves, or is going to. Whoever knows that early sets this.
         directions: Gives, for each Keras metric that says so, whether its "min" or "max" is best.
         identity: What the run computes. Whoever drives the run sets this.
         is_past: The run has gone beyond this call's target, so the call is an earlier stage of a
@@ -89,7 +90,7 @@ class Run:
         open_source: Callable[[Listener], Source],
     ) -> None:
         self.options, self.settings, self._environment = options, settings, environment
-        self._peers, self.evaluates = peers, False
+        self._peers, self.evaluates, self.logs_evaluations = peers, False, False
         self.directions: Callable[[], Mapping[str, str]] = dict
         shared = None if options.logdir is None else RunFolder(options.logdir)
         self.folder = folder = shared if peers.is_chief else None
@@ -256,8 +257,15 @@ class Run:
     def write_config(self) -> None:
         """Records the config, before the first step that runs under it."""
         if self.folder and not self._config_is_written:
-            self.folder.record_config(self.settings["config"])
+            self.folder.record_config(self.settings["config"], evaluates=self.logs_evaluations)
         self._config_is_written = True
+
+    def _keep_config_with_evaluations(self) -> None:
+        """For those that nobody has announced, as when a hook logs to `eval_writer`."""
+        is_in_train = self._config_is_written and not self.logs_evaluations
+        if is_in_train and self.eval_writer.state_dict()["streams"]:
+            self.logs_evaluations, self._config_is_written = True, False
+            self.write_config()
 
     # Steps.
 
@@ -323,6 +331,7 @@ class Run:
 
     def save(self, metrics: Mapping[str, float], *, again: bool = False, **more: Any) -> None:
         """Starts a save. `more` are the fields of the record that the run does not know itself."""
+        self._keep_config_with_evaluations()
         if self._resumed_at is not None and self.console.doubt:
             self._inexact = self._inexact or (self._resumed_at, self.console.doubt)
         record = Record(

@@ -36,7 +36,8 @@ def test_a_fork_has_its_curves_at_once_and_goes_on_to_the_parents_bits(trained, 
     assert fork(parent, child, 10) == 10
     assert contents(parent) == before
     assert (steps_of(f"{child}/train"), steps_of(f"{child}/eval")) == ([3, 6, 9], [5, 10])
-    assert read_run(child).hparams == json.loads(RunFolder(child).read("config.json")) == {"a": 1}
+    config = json.loads(RunFolder(child).read("config.json"))
+    assert read_run(f"{child}/eval").hparams == config == {"a": 1}
 
     shutil.rmtree(parent)
     make(child).train(steps=15)

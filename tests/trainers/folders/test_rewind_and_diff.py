@@ -31,9 +31,10 @@ def test_a_rewound_run_trains_again_from_there_and_nothing_is_deleted(trained, p
 
 def test_rewinding_brings_back_the_config_of_that_step(parent, capsys):
     make(parent, config={"b": 2}, allow_changes=True).train(steps=20)
-    assert read_run(parent).hparams == {"b": 2}
+    assert read_run(parent / "eval").hparams == {"b": 2}
     stepkeeper(capsys, "rewind", parent, "--step", 15)
-    assert read_run(parent).hparams == json.loads((parent / "config.json").read_text()) == {"a": 1}
+    config = json.loads((parent / "config.json").read_text())
+    assert read_run(parent / "eval").hparams == config == {"a": 1}
 
 
 def test_rewinding_refuses_a_step_that_is_gone_a_live_run_and_a_typo(parent, capsys):

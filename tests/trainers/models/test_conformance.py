@@ -39,7 +39,7 @@ def test_learns_logs_its_tags_and_predicts(name, trained, tmp_path, capsys, monk
     assert case.learned(runs)
     tags = {f"{side}/{tag}": kind for side in runs for tag, kind in runs[side].tags.items()}
     assert case.tags.items() <= tags.items()
-    assert runs["."].hparams["model"] == name
+    assert runs.get("eval", runs["train"]).hparams["model"] == name
 
     monkeypatch.chdir(tmp_path)
     before = contents(logdir)
